@@ -1,0 +1,78 @@
+"""What every command shares: the --json and --html options, and how results and errors leave."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, NoReturn, ParamSpec
+
+import typer
+from rich.console import Console
+
+from nonlin.display import Report
+from nonlin.display.table import printable
+
+Arguments = ParamSpec("Arguments")
+
+# What the library raises for a bad name or value, an unreadable file and a missing package.
+USER_ERRORS = (ValueError, OSError, ImportError)
+
+
+def fail(message: str) -> NoReturn:
+    """Leave with one line on stderr and exit status 1."""
+    typer.echo(f"error: {printable(' '.join(message.split()))}", err=True)
+    raise typer.Exit(1)
+
+
+def with_plain_errors(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """Turn a command's user errors into one line. Anything else is a bug, and keeps its trace."""
+
+    @functools.wraps(command)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise  # The reader left, as `head` does; typer ends quietly.
+        except USER_ERRORS as error:
+            fail(str(error) or type(error).__name__)
+
+    return guarded
+
+
+def stdout_to_stderr() -> AbstractContextManager[object]:
+    """Wrap code that may print, such as a user's model, to keep stdout for the report alone."""
+    return redirect_stdout(sys.stderr)
+
+
+def _check_destination(path: Path | None) -> Path | None:
+    """Refuse a hopeless path before the work, not after it."""
+    if path is not None and path.is_dir():
+        fail(f"--html needs a file name, but {path} is a folder")
+    if path is not None and not path.parent.is_dir():
+        fail(f"cannot write {path}: there is no folder {path.parent}")
+    return path
+
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+HtmlOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--html",
+        metavar="FILE",
+        help="Also save the report as an HTML page.",
+        callback=_check_destination,
+    ),
+]
+
+
+def emit(report: Report, json: bool = False, html: Path | None = None) -> None:
+    """Print a report as tables or JSON, and save its page if asked."""
+    if json:
+        typer.echo(report.to_json())
+    elif sys.stdout.isatty():
+        Console().print(report)
+    else:
+        typer.echo(str(report))
+    if html is not None:
+        html.write_text(report.to_html(), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Measuring tools that know nothing of activations."""
