@@ -1,0 +1,89 @@
+"""What a benchmark is made of: suites, their cases, the measured cells, and targets."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+Labels = dict[str, str | int]
+
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+# In float32 this is 1 GiB a tensor, and an eager formula holds about ten of them.
+_LARGEST_SIZE = 2**28
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run the suites. An empty sequence leaves the choice to each suite."""
+
+    functions: Sequence[str] = ()
+    sizes: Sequence[int] = ()
+    dtypes: Sequence[str] = ()
+    threads: Sequence[int] = ()
+    compile: bool = True
+    seconds: float = 0.4
+
+    def __post_init__(self) -> None:
+        _check_counts("size", self.sizes, most=_LARGEST_SIZE)
+        _check_counts("thread count", self.threads, most=os.cpu_count() or 1)
+        for dtype in self.dtypes:
+            if dtype not in DTYPES:
+                raise ValueError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
+        if not 0 <= self.seconds < math.inf:
+            raise ValueError(f"seconds must be finite and not negative, got {self.seconds}")
+
+
+def _check_counts(name: str, counts: Sequence[int], most: int) -> None:
+    for count in counts:
+        if not 1 <= count <= most:
+            raise ValueError(f"a {name} must be from 1 to {most}, got {count}")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row to be measured. `measure` returns each contender's seconds."""
+
+    labels: Labels
+    measure: Callable[[], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A measured case."""
+
+    labels: Labels
+    seconds: dict[str, float]
+
+    def ratios(self, baseline: str) -> dict[str, float]:
+        """Every other contender's time, as a multiple of the baseline's."""
+        return {
+            name: seconds / self.seconds[baseline]
+            for name, seconds in self.seconds.items()
+            if name != baseline
+        }
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure drawn from a suite's cells, and the bound that it should keep."""
+
+    description: str
+    figure: Callable[[Sequence[Cell]], float]
+    bound: float
+    higher_is_better: bool
+    unit: str = "x"
+
+    def is_met(self, figure: float) -> bool:
+        return figure >= self.bound if self.higher_is_better else figure <= self.bound
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Cases that answer one question. Ratios are taken to the `baseline` contender, if any."""
+
+    name: str
+    description: str
+    cases: Callable[[Options], list[Case]]
+    targets: Sequence[Target] = ()
+    baseline: str | None = "nonlin"

@@ -1,0 +1,31 @@
+"""The commands, gathered under one name."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from nonlin.cli.accelerate import accelerate
+from nonlin.cli.bench import bench
+from nonlin.cli.output import with_plain_errors
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+for command in (accelerate, bench):
+    app.command()(with_plain_errors(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"nonlin {version('nonlin')}")
+        raise typer.Exit
+
+
+VersionOption = Annotated[
+    bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+]
+
+
+@app.callback()
+def main(version: VersionOption = False) -> None:
+    """Activation functions for PyTorch: accurate, fused and fast."""

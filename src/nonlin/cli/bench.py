@@ -1,0 +1,93 @@
+"""`nonlin bench`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from nonlin.bench import SUITES, Options, run
+from nonlin.bench.report import describe
+from nonlin.bench.suite import DTYPES, Case, Suite
+from nonlin.cli.output import HtmlOption, JsonOption, emit, stdout_to_stderr
+
+Repeated = list[str] | None
+
+SuitesArgument = Annotated[
+    Repeated,
+    typer.Argument(metavar="[SUITE]...", help=f"Any of {', '.join(SUITES)}. Default: all."),
+]
+FunctionsOption = Annotated[
+    Repeated, typer.Option("--functions", metavar="NAMES", help="Only these, such as gelu,silu.")
+]
+SizesOption = Annotated[
+    Repeated, typer.Option("--sizes", metavar="COUNTS", help="Elements, such as 1000,2^20,1e7.")
+]
+DtypesOption = Annotated[
+    Repeated, typer.Option("--dtypes", metavar="NAMES", help=f"Any of {','.join(DTYPES)}.")
+]
+ThreadsOption = Annotated[
+    Repeated, typer.Option("--threads", metavar="COUNTS", help="Such as 1,8. Default: torch's.")
+]
+CompileOption = Annotated[
+    bool, typer.Option(help="Include torch.compile, which needs a C++ compiler.")
+]
+SecondsOption = Annotated[float, typer.Option(help="The least time to spend timing each case.")]
+
+
+def bench(
+    suites: SuitesArgument = None,
+    functions: FunctionsOption = None,
+    sizes: SizesOption = None,
+    dtypes: DtypesOption = None,
+    threads: ThreadsOption = None,
+    compile: CompileOption = Options.compile,
+    seconds: SecondsOption = Options.seconds,
+    json: JsonOption = False,
+    html: HtmlOption = None,
+) -> None:
+    """Time nonlin against torch eager, torch.compile and a plain copy."""
+    options = Options(
+        functions=_items(functions),
+        sizes=[parse_count(size) for size in _items(sizes)],
+        dtypes=_items(dtypes),
+        threads=[parse_count(count) for count in _items(threads)],
+        compile=compile,
+        seconds=seconds,
+    )
+    with stdout_to_stderr():
+        report = run(_items(suites), options, track=_with_progress)
+    emit(report, json, html)
+
+
+def parse_count(text: str) -> int:
+    """A whole number written as 65536, 2^16 or 1e6."""
+    match = re.fullmatch(r"(\d+)(?:(\^|e)(\d\d?))?", text)
+    if match is None:
+        raise ValueError(f"cannot read {text!r} as a count; write it like 65536, 2^16 or 1e6")
+    number, exponent = int(match[1]), int(match[3] or 0)
+    return number**exponent if match[2] == "^" else number * 10**exponent
+
+
+def _items(values: Repeated) -> list[str]:
+    """An option's values, whether it was repeated or given a list with commas."""
+    items = (item.strip() for value in values or [] for item in value.split(","))
+    return list(dict.fromkeys(items))
+
+
+def _with_progress(suite: Suite, cases: Sequence[Case]) -> Iterator[Case]:
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        for number, case in enumerate(cases, start=1):
+            typer.echo(f"{suite.name} {number}/{len(cases)}: {describe(case.labels)}", err=True)
+            yield case
+        return
+    columns = (suite.name, BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
+    # The bar is redrawn only between cases: a thread that did it would disturb the timings.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, completed=done, description=describe(case.labels), refresh=True)
+            yield case
