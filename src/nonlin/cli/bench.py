@@ -17,7 +17,7 @@ Repeated = list[str] | None
 
 SuitesArgument = Annotated[
     Repeated,
-    typer.Argument(metavar="[SUITE]...", help=f"Any of {', '.join(SUITES)}. Default: all."),
+    typer.Argument(metavar="SUITE", help=f"Any of {', '.join(SUITES)}. Default: all."),
 ]
 FunctionsOption = Annotated[
     Repeated, typer.Option("--functions", metavar="NAMES", help="Only these, such as gelu,silu.")
