@@ -1,0 +1,165 @@
+"""The module that any activation gets, with fixed or learned parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from nonlin.activations.activation import Activation
+
+
+class ActivationModule(torch.nn.Module):
+    """An activation as a module. `Activation.module` builds one.
+
+    Each of the activation's arguments is an attribute, and may be changed later. A number stays a
+    number, a tensor becomes a buffer, and a name in `learn` becomes a `torch.nn.Parameter`.
+    A one-dimensional tensor holds a value for each channel.
+
+    Args:
+        activation: The function to apply.
+        learn: The names of the parameters to train.
+        channels: Learn this many values of each, rather than a single one.
+        dim: The input's channel dimension.
+        inplace: Write the result into the input.
+        **values: Fixed values, and the starting values of learned parameters.
+    """
+
+    def __init__(
+        self,
+        activation: Activation,
+        /,
+        *,
+        learn: str | Iterable[str] = (),
+        channels: int | None = None,
+        dim: int = 1,
+        inplace: bool = False,
+        **values: Any,
+    ) -> None:
+        super().__init__()
+        learned = [learn] if isinstance(learn, str) else list(learn)
+        _check_learned(activation, learned, channels)
+        values = _complete(activation, values)
+        self.activation = activation
+        self.dim = dim
+        self.inplace = inplace
+        self._names = tuple(values)
+        for name, value in values.items():
+            self._store(name, _parameter(name, value, channels) if name in learned else value)
+
+    def _store(self, name: str, value: Any) -> None:
+        if hasattr(self, name):
+            raise ValueError(
+                f"{self.activation.name} has a parameter called {name!r}, which is already an "
+                "attribute of a module. Rename the parameter."
+            )
+        if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter):
+            self.register_buffer(name, value)
+        else:
+            setattr(self, name, value)
+
+    def forward(self, input: Tensor) -> Tensor:
+        values = {name: _along(getattr(self, name), input, self.dim) for name in self._names}
+        if "training" in self.activation.options:
+            values["training"] = self.training
+        return self.activation(input, inplace=self.inplace, **values)
+
+    def extra_repr(self) -> str:
+        parts = [self.activation.name] if type(self) is ActivationModule else []
+        values = {name: getattr(self, name) for name in self._names}
+        parts += [f"{name}={_describe(value)}" for name, value in values.items()]
+        if any(_is_per_channel(value) for value in values.values()):
+            parts.append(f"dim={self.dim}")
+        if self.inplace:
+            parts.append("inplace=True")
+        return ", ".join(parts)
+
+
+def _check_learned(activation: Activation, learned: list[str], channels: int | None) -> None:
+    for name in learned:
+        if name not in activation.defaults:
+            raise ValueError(
+                f"{activation.name} has no parameter {name!r} to learn. "
+                f"Its parameters: {_listed(activation.defaults)}."
+            )
+    if channels is None:
+        return
+    if not isinstance(channels, int) or channels < 1:
+        raise ValueError(f"channels must be a positive integer, but got {channels!r}.")
+    if not learned:
+        raise ValueError(
+            f"channels={channels} sizes the learned parameters, but none is named. "
+            f"Pass learn=[...] with any of: {_listed(activation.defaults)}."
+        )
+
+
+def _complete(activation: Activation, values: dict[str, Any]) -> dict[str, Any]:
+    """The given values, checked, with the defaults for the rest."""
+    # Whether it is training is the module's own state, set by train() and eval().
+    options = {name: each for name, each in activation.options.items() if name != "training"}
+    defaults = activation.defaults | {name: allowed[0] for name, allowed in options.items()}
+    for name, value in values.items():
+        if name not in defaults:
+            raise TypeError(
+                f"A {activation.name} module takes no {name!r}. It takes: {_listed(defaults)}."
+            )
+        if name in options and value not in options[name]:
+            raise ValueError(f"{name} must be one of {options[name]}, but got {value!r}.")
+    complete = defaults | values
+    for name in activation.defaults:
+        if not isinstance(complete[name], int | float | Tensor):
+            raise TypeError(
+                f"{activation.name} needs a number or a tensor for {name}, but got "
+                f"{complete[name]!r}. Pass one, as in module({name}=0.25)."
+            )
+    return complete
+
+
+def _parameter(name: str, start: float | Tensor, channels: int | None) -> torch.nn.Parameter:
+    value = torch.as_tensor(start).detach()
+    if not value.is_floating_point():
+        value = value.to(torch.get_default_dtype())
+    if channels is not None:
+        if value.shape not in ((), (1,), (channels,)):
+            raise ValueError(
+                f"{name} has shape {tuple(value.shape)}, but channels={channels}. "
+                f"Start it from one number or from {channels}."
+            )
+        value = value.expand(channels)
+    return torch.nn.Parameter(value.clone())
+
+
+def _is_per_channel(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 1
+
+
+# A leaf for torch.fx, which cannot follow a test of the input's shape.
+@torch.fx.wrap
+def _along(value: Any, input: Tensor, dim: int) -> Any:
+    """Shape a per-channel value so that it broadcasts along `dim`; pass anything else through."""
+    if not _is_per_channel(value):
+        return value
+    channels = value.shape[0]
+    if channels == 1:
+        return value.reshape(())
+    if not -input.ndim <= dim < input.ndim or input.shape[dim] != channels:
+        raise ValueError(
+            f"This module has {channels} channels along dim={dim}, but the input has shape "
+            f"{tuple(input.shape)}. Set dim to the channel dimension (-1 for the last)."
+        )
+    trailing = input.ndim - 1 - dim % input.ndim
+    return value.reshape(channels, *[1] * trailing)
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    kind = "learned" if isinstance(value, torch.nn.Parameter) else "tensor"
+    return f"{kind}{list(value.shape) or ''}"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names) or "none"
