@@ -150,8 +150,9 @@ def _along(value: Any, input: Tensor, dim: int) -> Any:
             f"This module has {channels} channels along dim={dim}, but the input has shape "
             f"{tuple(input.shape)}. Set dim to the channel dimension (-1 for the last)."
         )
-    trailing = input.ndim - 1 - dim % input.ndim
-    return value.reshape(channels, *[1] * trailing)
+    return value.reshape(
+        [channels if axis == dim % input.ndim else 1 for axis in range(input.ndim)]
+    )
 
 
 def _describe(value: Any) -> str:

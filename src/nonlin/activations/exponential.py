@@ -1,0 +1,43 @@
+"""Exponential linear units."""
+
+import torch
+from torch import Tensor
+
+from nonlin.activations.activation import Value
+from nonlin.activations.registry import built_in
+
+SELU_ALPHA = 1.6732632423543772848
+SELU_SCALE = 1.0507009873554804934
+
+
+@built_in()
+def elu(x: Tensor, alpha: Value = 1.0) -> Tensor:
+    """x above 0, and α(exp(x) - 1) from 0 down. Clevert, Unterthiner and Hochreiter (2015)."""
+    return torch.where(x > 0, x, alpha * torch.expm1(x))
+
+
+@built_in()
+def selu(x: Tensor) -> Tensor:
+    """1.0507 · elu(x, 1.6733), which keeps mean 0 and variance 1. Klambauer and others (2017)."""
+    return torch.where(x > 0, SELU_SCALE * x, SELU_SCALE * SELU_ALPHA * torch.expm1(x))
+
+
+@built_in(
+    derivative=lambda x, alpha: torch.where(x > 0, 1, torch.exp(x / alpha)),
+    requires=(lambda alpha: alpha != 0, "an alpha other than 0"),
+)
+def celu(x: Tensor, alpha: Value = 1.0) -> Tensor:
+    """x above 0, and α(exp(x / α) - 1) from 0 down: an ELU with no kink. Barron (2017)."""
+    return torch.where(x > 0, x, alpha * torch.expm1(x / alpha))
+
+
+@built_in()
+def xielu(
+    x: Tensor, alpha_p: Value = 0.8, alpha_n: Value = 0.8, beta: Value = 0.5, eps: Value = -1e-6
+) -> Tensor:
+    """αₚx² + βx above 0, and αₙ(exp(min(x, ε)) - 1 - x) + βx from 0 down.
+
+    Huang and Schlag (2024).
+    """
+    negative = alpha_n * torch.expm1(torch.minimum(x, eps)) + (beta - alpha_n) * x  # type: ignore[arg-type]
+    return torch.where(x > 0, x * (alpha_p * x + beta), negative)

@@ -1,0 +1,154 @@
+"""ReLU, and the functions that leak, bend or smooth it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonlin.activations.activation import P, Value
+from nonlin.activations.registry import BuiltIn, built_in
+from nonlin.activations.saturating import hardtanh
+from nonlin.formula import Formula
+
+
+@built_in()
+def relu(x: Tensor) -> Tensor:
+    """max(x, 0). The slope at 0 is 0. Nair and Hinton (2010)."""
+    return torch.relu(x)
+
+
+@built_in()
+def relu6(x: Tensor) -> Tensor:
+    """x held between 0 and 6. The slope at either bound is 0. Krizhevsky (2010)."""
+    return hardtanh(x, 0, 6)
+
+
+@built_in()
+def leaky_relu(x: Tensor, negative_slope: Value = 0.01) -> Tensor:
+    """x above 0, and `negative_slope` · x from 0 down. Maas, Hannun and Ng (2013)."""
+    return torch.where(x > 0, x, negative_slope * x)
+
+
+class _PerChannel(BuiltIn[P]):
+    """torch's rules for PReLU: a vector lies along dimension 1, and autocast lowers the dtype."""
+
+    def _apply(self, formula: Formula, input: Any, values: list[Any], inplace: bool) -> Any:
+        (weight,) = values
+        if isinstance(weight, Tensor | torch.fx.Proxy):
+            weight = _along_channels(weight, input)
+        if isinstance(input, Tensor) and not inplace:
+            input, weight = _autocast(input), _autocast(weight)
+        return super()._apply(formula, input, [weight], inplace)
+
+
+@torch.fx.wrap
+def _along_channels(weight: Tensor, input: Any) -> Tensor:
+    if weight.numel() == 1:
+        return weight.reshape(())
+    channels = input.shape[1] if input.ndim > 1 else 1
+    if weight.shape == (channels,):
+        return weight.reshape(-1, *[1] * (input.ndim - 2))
+    if weight.ndim == input.ndim > 1 and weight.numel() in weight.shape:
+        return weight
+    raise ValueError(
+        f"prelu needs one weight, or one for each of the {channels} channels in dimension 1, "
+        f"but got a weight of shape {tuple(weight.shape)}."
+    )
+
+
+def _autocast(value: Any) -> Any:
+    if not isinstance(value, Tensor) or value.dtype == torch.float64 or value.is_meta:
+        return value
+    device = value.device.type
+    return (
+        value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
+    )
+
+
+@built_in(kind=_PerChannel)
+def prelu(x: Tensor, weight: Value) -> Tensor:
+    """Leaky ReLU with a learned slope: one, or one for each channel. He and others (2015)."""
+    return leaky_relu(x, weight)
+
+
+class _RandomInTraining(BuiltIn[P]):
+    """The slopes in training are torch's own draws, so that a seed gives torch's result."""
+
+    def __call__(self, input: Any, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
+        _, values, positional_inplace = self._bind(args, kwargs)
+        if not (args[2] if len(args) > 2 else kwargs.get("training")):
+            return super().__call__(input, *args, inplace=inplace, **kwargs)
+        if not isinstance(input, Tensor | torch.fx.Proxy):
+            raise TypeError("rrelu draws random slopes in training, for which it needs a tensor.")
+        lower, upper = values or self._usual_values
+        return F.rrelu(input, lower, upper, True, inplace or positional_inplace)
+
+
+@built_in(
+    kind=_RandomInTraining,
+    requires=(lambda lower, upper: lower <= upper, "lower no greater than upper"),
+)
+def rrelu(x: Tensor, lower: Value = 1 / 8, upper: Value = 1 / 3, training: bool = False) -> Tensor:
+    """Leaky ReLU with a uniformly random slope in training, and its mean otherwise.
+
+    Xu and others (2015).
+    """
+    return leaky_relu(x, (lower + upper) / 2)
+
+
+@built_in("squared_relu")
+def relu2(x: Tensor) -> Tensor:
+    """max(x, 0)². So and others (2021)."""
+    return torch.relu(x) ** 2
+
+
+@built_in()
+def threshold(x: Tensor, threshold: Value, value: Value) -> Tensor:
+    """x above `threshold`, and `value` from there down."""
+    return torch.where(x.float() <= threshold, value, x)
+
+
+@built_in()
+def softplus(x: Tensor, beta: Value = 1.0, threshold: Value = 20.0) -> Tensor:
+    """log(1 + exp(βx)) / β, and x where βx exceeds `threshold`. Dugas and others (2000)."""
+    scaled = beta * x
+    return torch.where(scaled > threshold, x, torch.log(1 + torch.exp(scaled)) / beta)
+
+
+@built_in()
+def sqrtsoftplus(x: Tensor) -> Tensor:
+    """√softplus(x)."""
+    # Below -40 softplus is exp(x), which underflows long before its root does.
+    root = torch.log(1 + torch.exp(x.clamp(min=-40))).sqrt()
+    return torch.where(x < -40, torch.exp(x / 2), root)
+
+
+def _hyperbola(x: Tensor, b: Value) -> tuple[Tensor, Tensor, Tensor]:
+    """x held where its square is finite, √(x² + b), and squareplus(-|x|) free of cancellation."""
+    held = x.clamp(-1e18, 1e18)
+    root = torch.maximum(torch.sqrt(held**2 + b), x.abs())
+    return held, root, b / 2 / (root + x.abs())
+
+
+def _squareplus_slope(x: Tensor, b: Value) -> Tensor:
+    held, root, low = _hyperbola(x, b)
+    return torch.where(x < 0, low / root, (1 + held / torch.sqrt(held**2 + b)) / 2)
+
+
+@built_in(derivative=_squareplus_slope, requires=(lambda b: b > 0, "a positive b"))
+def squareplus(x: Tensor, b: Value = 4.0) -> Tensor:
+    """(x + √(x² + b)) / 2, a softplus without exponentials. Barron (2021)."""
+    return torch.relu(x) + _hyperbola(x, b)[2]
+
+
+@built_in()
+def sparse_plus(x: Tensor) -> Tensor:
+    """0 up to -1, x from 1, and (x + 1)² / 4 between them. Blondel and others (2020)."""
+    return torch.where(x <= -1, 0, torch.where(x >= 1, x, (x + 1) ** 2 / 4))
+
+
+@built_in()
+def sparse_sigmoid(x: Tensor) -> Tensor:
+    """(x + 1) / 2, held between 0 and 1: the slope of sparse_plus."""
+    return (x.clamp(-1, 1) + 1) / 2

@@ -1,0 +1,98 @@
+"""The catalogue's names, and finding an activation by name or by formula."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from nonlin.activations.activation import Activation, Function, P, define
+from nonlin.activations.definition import Definition
+from nonlin.formula import FormulaError
+from nonlin.formula.errors import suggestion
+from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS
+
+_BY_NAME: dict[str, Activation] = {}
+_NAME = re.compile(r"[A-Za-z_][\w-]*")
+
+
+class BuiltIn(Activation[P]):
+    """A member of the catalogue."""
+
+    # A test of the parameters, and in words what it asks for.
+    requires: tuple[Callable[..., bool], str] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get, (self.name,)
+
+    def _check_numbers(self, *values: float) -> None:
+        if self.requires is not None and not self.requires[0](*values):
+            given = ", ".join(f"{n}={v}" for n, v in zip(self.defaults, values, strict=True))
+            raise ValueError(f"{self.name} needs {self.requires[1]}, but got {given}.")
+
+
+def built_in(
+    *aliases: str,
+    derivative: Callable[..., Tensor] | None = None,
+    requires: tuple[Callable[..., bool], str] | None = None,
+    kind: type[BuiltIn] = BuiltIn,
+) -> Callable[[Function[P]], Activation[P]]:
+    """Enter a function in the catalogue, under its own name and under `aliases`."""
+
+    def register(function: Function[P]) -> Activation[P]:
+        member = kind(*define(function, derivative), function.__doc__)
+        member.aliases, member.requires = aliases, requires
+        for name in (member.name, *aliases):
+            _BY_NAME[_plain(name)] = member
+            if name not in FUNCTIONS:
+                ACTIVATIONS[name] = member
+        return member
+
+    return register
+
+
+def names() -> list[str]:
+    """The names of the built-in pointwise activations, in alphabetical order."""
+    return sorted({member.name for member in _BY_NAME.values()})
+
+
+def get(name: str | Activation) -> Activation:
+    """An activation by its name or alias, in any letter case, or from the text of a formula.
+
+    >>> get("GELU_new")
+    <activation gelu_tanh>
+    >>> get("beta = 2; x * sigmoid(beta * x)").defaults
+    {'beta': 2.0}
+    """
+    if isinstance(name, Activation):
+        return name
+    if not isinstance(name, str):
+        raise TypeError(
+            f"get takes a name or a formula's text, but got {name!r}. "
+            "For a function, use nonlin.activation."
+        )
+    text = name.strip()
+    if _plain(text) in _BY_NAME and text[0].isalpha():
+        return _BY_NAME[_plain(text)]
+    if _NAME.fullmatch(text) and "x" not in text.split("-"):
+        known = {each for member in _BY_NAME.values() for each in (member.name, *member.aliases)}
+        raise FormulaError(
+            f"No activation is called {text[:60]!r}.{suggestion(text[:60], known)} "
+            "nonlin.names() lists them."
+        )
+    return _from_text(text)
+
+
+def _plain(name: str) -> str:
+    """LeakyReLU, leaky-relu and leaky_relu are one name."""
+    return name.lower().replace("_", "").replace("-", "")
+
+
+@functools.lru_cache(maxsize=128)
+def _from_text(text: str) -> Activation:
+    try:
+        return Activation(text, Definition.of_text(text))
+    except FormulaError as error:
+        shown = text if len(text) <= 60 else f"{text[:57]}..."
+        raise FormulaError(f"Cannot read the formula {shown!r}. {error}") from None

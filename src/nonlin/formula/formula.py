@@ -1,0 +1,144 @@
+"""A graph together with the order of its variables: the unit that is compiled and run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from nonlin.formula.calculus import derivative
+from nonlin.formula.errors import FormulaError
+from nonlin.formula.graph import Node, is_nan, variables, walk, where
+from nonlin.formula.primitives import times
+from nonlin.formula.rewrites import stabilise
+from nonlin.formula.writing import write
+
+MAX_OPERATIONS = 500
+
+X = Node("input", value="x")
+
+
+def finished(body: Node) -> Node:
+    """A graph that came from a user, within the limit of size and rewritten for its tails."""
+    if (size := _count_operations([body])) > MAX_OPERATIONS:
+        raise FormulaError(f"It has {size} operations, and the limit is {MAX_OPERATIONS}.")
+    return stabilise(body)
+
+
+def _count_operations(roots: Iterable[Node]) -> int:
+    return sum(1 for node in walk(roots) if node.args)
+
+
+class Formula:
+    """`outputs` as functions of `variables`. Equal formulas are the same object.
+
+    Outputs have the broadcast shape of the variables. In a gradient, output i is instead summed
+    to the shape and dtype of the variable with index `targets[i]`.
+    """
+
+    _interned: WeakValueDictionary[object, Formula] = WeakValueDictionary()
+    _serials = itertools.count()
+
+    variables: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    targets: tuple[int, ...]
+    # A name for `by_key`. torch.compile can pass a string through its tracer, but not a graph.
+    key: str
+    # What is derived from the formula is kept here, so that it is freed with the formula.
+    cache: dict[object, Any]
+    plans: dict[object, Any]
+
+    def __new__(
+        cls, variables: Iterable[Node], outputs: Iterable[Node], targets: Iterable[int] = ()
+    ) -> Formula:
+        parts = tuple(variables), tuple(outputs), tuple(targets)
+        formula = cls._interned.get(parts)
+        if formula is None:
+            formula = super().__new__(cls)
+            formula.variables, formula.outputs, formula.targets = parts
+            formula.key = f"formula {next(cls._serials)}"
+            formula.cache, formula.plans = {}, {}
+            cls._interned[parts] = cls._interned[formula.key] = formula
+        return formula
+
+    @classmethod
+    def by_key(cls, key: str) -> Formula:
+        return cls._interned[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        nodes = walk([*self.variables, *self.outputs])
+        index = {node: position for position, node in enumerate(nodes)}
+        steps = [(node.op, [index[arg] for arg in node.args], node.value) for node in nodes]
+        ends = [index[node] for node in self.outputs]
+        return from_steps, (steps, len(self.variables), ends, self.targets)
+
+    def __repr__(self) -> str:
+        return f"Formula({self.text!r})"
+
+    @property
+    def body(self) -> Node:
+        (only,) = self.outputs
+        return only
+
+    @cached_property
+    def text(self) -> str:
+        return write(self.outputs)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(node.value for node in self.variables if node.op == "parameter")
+
+    @property
+    def size(self) -> int:
+        return _count_operations(self.outputs)
+
+    @cached_property
+    def reads(self) -> tuple[bool, ...]:
+        """For each variable, whether any output depends on it."""
+        used = variables(*self.outputs)
+        return tuple(variable in used for variable in self.variables)
+
+    def slope(self) -> Formula:
+        """The derivative along the first variable, with NaN for NaN."""
+        x = self.variables[0]
+        return Formula(self.variables, [where(is_nan(x), x, derivative(self.body, x))])
+
+    def gradient(self, wanted: tuple[bool, ...]) -> Formula:
+        """The gradients of the wanted variables. The incoming gradient is one more variable."""
+        if ("gradient", wanted) not in self.cache:
+            incoming = Node("input", value=f"gradient {len(self.variables)}")
+            indices = list(itertools.compress(itertools.count(), wanted))
+            outputs = [times(incoming, derivative(self.body, self.variables[i])) for i in indices]
+            self.cache["gradient", wanted] = Formula([*self.variables, incoming], outputs, indices)
+        return self.cache["gradient", wanted]
+
+    @cached_property
+    def backward_reads(self) -> Literal["input", "output", "nothing"]:
+        """What has to be kept for the gradient of the first variable.
+
+        A projection has the same slope at its output as at its input. The next layer usually
+        keeps that output anyway.
+        """
+        x, *others = self.variables
+        match self.outputs:
+            case [Node("relu" | "confine", (u, *bounds))] if not others:
+                if u in (x, Node("float", x)) and all(map(is_small_integer, bounds)):
+                    return "output"
+        return "input" if self.gradient((True, *[False] * len(others))).reads[0] else "nothing"
+
+
+def is_small_integer(node: Node) -> bool:
+    """Whether the node is a constant that every floating dtype holds exactly."""
+    return node.number is not None and node.value.is_integer() and abs(node.value) <= 256
+
+
+def from_steps(
+    steps: list[tuple[str, list[int], Any]], arity: int, ends: list[int], targets: tuple[int, ...]
+) -> Formula:
+    """Where unpickling starts from. Saved models refer to this function by name."""
+    nodes: list[Node] = []
+    for op, args, value in steps:
+        nodes.append(Node(op, *[nodes[index] for index in args], value=value))
+    return Formula(nodes[:arity], [nodes[index] for index in ends], targets)

@@ -1,0 +1,68 @@
+"""Turning a Python function into a formula, by running it on stand-ins."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nonlin.formula.errors import FormulaError
+from nonlin.formula.formula import Formula, X, finished
+from nonlin.formula.graph import Node
+from nonlin.formula.traced import Trace, Traced
+
+
+def trace(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Node:
+    """The graph of `function(x, **arguments)`. Arguments that are nodes are traced too."""
+    recording = Trace()
+    given = {
+        name: Traced(value, recording) if isinstance(value, Node) else value
+        for name, value in arguments.items()
+    }
+    with torch.inference_mode(False), torch.enable_grad():
+        return _result(function(Traced(X, recording), **given))
+
+
+def _result(returned: Any) -> Node:
+    if not isinstance(returned, Traced):
+        raise FormulaError(
+            f"It returned {type(returned).__name__}, not one tensor computed from its input."
+        )
+    return finished(returned.trace.node(returned))
+
+
+class Capture(NamedTuple):
+    """A function as a formula, whose parameters are the real `tensors` that it used."""
+
+    formula: Formula
+    tensors: tuple[Tensor, ...]
+    inplace: bool
+
+
+class _Capturing(Trace):
+    def __init__(self, example: Tensor | None) -> None:
+        self.example = example
+        self.tensors: dict[Node, Tensor] = {}
+
+    def tensor(self, tensor: Tensor) -> Node:
+        for parameter, known in self.tensors.items():
+            if known is tensor:
+                return parameter
+        parameter = Node("parameter", value=f"p{len(self.tensors)}")
+        self.tensors[parameter] = tensor
+        return parameter
+
+    def check_operation(self) -> None:
+        """The caller may be in no_grad, and has to confirm the gradient for itself."""
+
+
+def capture(function: Callable[[Any], Any], like: Tensor | None = None) -> Capture:
+    """Trace someone else's function of one tensor, which may read the shape and dtype of `like`."""
+    recording = _Capturing(like)
+    x = Traced(X, recording)
+    returned = function(x)
+    body = _result(returned)
+    if x.node is not X and returned is not x:
+        raise FormulaError("It changes its input and returns something else.")
+    formula = Formula([X, *recording.tensors], [body])
+    return Capture(formula, tuple(recording.tensors.values()), inplace=x.node is not X)

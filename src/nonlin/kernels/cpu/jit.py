@@ -1,0 +1,72 @@
+"""From an LLVM module to a function that Python can call."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from nonlin.kernels.cpu.target import Target, parallel_for_address
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+llvm.add_symbol("torch_parallel_for", parallel_for_address())
+
+# A child forked in the middle of LLVM's work would inherit its locks, held for ever.
+_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_LOCK.acquire,
+        after_in_parent=_LOCK.release,
+        after_in_child=_LOCK._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+_MACHINES: dict[Target, llvm.TargetMachine] = {}
+
+
+def load(module: ir.Module, target: Target) -> Callable[[bytes], None]:
+    """The module's `entry`, which takes a block of arguments. Its code is freed with it."""
+    with _LOCK:
+        with _parsed(module, target) as (parsed, machine):
+            code = machine.emit_object(parsed)
+        # An engine that only loads finished code is a fifteenth the size of one that compiles.
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(engine.get_function_address("entry"))
+    weakref.finalize(entry, _free, engine).atexit = False
+    return entry
+
+
+def assembly(module: ir.Module, target: Target) -> str:
+    """The module's code for any target, to be read."""
+    with _LOCK, _parsed(module, target) as (parsed, machine):
+        return machine.emit_assembly(parsed)
+
+
+def _free(engine: llvm.ExecutionEngine) -> None:
+    with _LOCK:
+        engine.close()
+
+
+@contextmanager
+def _parsed(module: ir.Module, target: Target) -> Iterator[tuple[Any, Any]]:
+    if target not in _MACHINES:
+        _MACHINES[target] = _new_machine(target)
+    machine = _MACHINES[target]
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    # A context keeps each constant that it has seen, so every kernel gets its own.
+    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+        parsed.verify()
+        yield parsed, machine
+
+
+def _new_machine(target: Target) -> llvm.TargetMachine:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )

@@ -1,0 +1,67 @@
+"""A formula's whole kernel: each task is a tile, and each of its rows is found by its strides."""
+
+import torch
+from llvmlite import ir
+
+from nonlin.formula import Formula
+from nonlin.kernels.cpu.builder import F64, POINTER, Builder, Value
+from nonlin.kernels.cpu.row import Row
+from nonlin.kernels.cpu.storage import ELEMENTS, Stream
+from nonlin.kernels.cpu.target import Target
+from nonlin.kernels.cpu.tasks import worker
+from nonlin.kernels.layout import Access, Variant
+from nonlin.kernels.lowering import lower
+
+
+def build(formula: Formula, variant: Variant, target: Target) -> ir.Module:
+    """The kernel. It reads its words in the order in which `binding.bind` writes them."""
+    program = lower(formula, sixteen_bit=variant.dtype != torch.float32, can_flush=True)
+    accesses = (*variant.inputs, *variant.outputs)
+    module = ir.Module()
+    with worker(module, target, program.flushes) as work:
+        builder = work.builder
+        rows, columns, tile_rows, tile_columns, column_tiles = (work.next_word() for _ in range(5))
+        sizes = [work.next_word() for _ in range(variant.outer_axes)]
+        strides = [[work.next_word() for _ in range(variant.outer_axes + 1)] for _ in accesses]
+        # A number stands in the block itself.
+        bases = [
+            work.next_word(POINTER) if each.dtype else work.next_address() for each in accesses
+        ]
+
+        with builder.loop(work.first, work.stop) as task:
+            row_tile = builder.udiv(task.index, column_tiles)
+            column_tile = builder.urem(task.index, column_tiles)
+            first_row = builder.mul(row_tile, tile_rows)
+            first_column = builder.mul(column_tile, tile_columns)
+            count = builder.least(tile_columns, builder.sub(columns, first_column))
+            with builder.loop(
+                first_row, builder.least(builder.add(first_row, tile_rows), rows)
+            ) as row:
+                outer = _unravel(builder, row.index, sizes)
+                streams = []
+                for access, base, steps in zip(accesses, bases, strides, strict=True):
+                    place = [*outer, column_tile if access.sums == "rows" else first_column]
+                    # Column sums have a line of their own for each tile of rows.
+                    offset = builder.times(row_tile, columns if access.sums == "columns" else 0)
+                    for index, step in zip(place, steps, strict=True):
+                        offset = builder.add(offset, builder.mul(index, step))
+                    streams.append(_stream(builder, access, base, offset, steps[-1]))
+                Row(builder, program, variant, streams, count, target.lanes).emit()
+    return module
+
+
+def _unravel(builder: Builder, row: Value, sizes: list[Value]) -> list[Value]:
+    """A row's index along each outer axis."""
+    inner = []
+    for size in reversed(sizes[1:]):
+        inner.append(builder.urem(row, size))
+        row = builder.udiv(row, size)
+    return [row, *reversed(inner)] if sizes else []
+
+
+def _stream(builder: Builder, access: Access, base: Value, offset: Value, step: Value) -> Stream:
+    if access.dtype is None:
+        return Stream(base, F64, 0)
+    element = ELEMENTS[access.dtype]
+    start = builder.offset(base, offset, element)
+    return Stream(start, element, step if access.step is None else access.step)

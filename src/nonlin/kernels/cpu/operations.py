@@ -1,0 +1,86 @@
+"""Each native operation as LLVM instructions on one vector."""
+
+from llvmlite import ir
+
+from nonlin.formula.graph import Node
+from nonlin.kernels.cpu.builder import F32, I32, Builder, Value, filled, retyped
+from nonlin.kernels.cpu.storage import narrow, widen
+
+_INSTRUCTIONS = {
+    "add": "fadd",
+    "sub": "fsub",
+    "mul": "fmul",
+    "div": "fdiv",
+    "neg": "fneg",
+    "where": "select",
+    "and": "and_",
+    "or": "or_",
+    "iadd": "add",
+    "isub": "sub",
+    "imul": "mul",
+    "iand": "and_",
+    "ior": "or_",
+    "ixor": "xor",
+    "shl": "shl",
+    "shr": "lshr",
+    "sar": "ashr",
+}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "roundeven", "fma": "fma"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+_CASTS = {"bits": ("bitcast", I32), "from_bits": ("bitcast", F32), "to_real": ("sitofp", F32)}
+
+
+def emit(builder: Builder, node: Node, args: list[Value], lanes: int, result: ir.Type) -> Value:
+    """The value of `node` from those of its arguments. `result` is the kernel's result element."""
+    op = node.op
+    if op in _INSTRUCTIONS:
+        return getattr(builder, _INSTRUCTIONS[op])(*args)
+    if op in _INTRINSICS:
+        return builder.intrinsic(_INTRINSICS[op], *args)
+    if op in _COMPARISONS:
+        return builder.fcmp_ordered(_COMPARISONS[op], *args)
+    if op in _CASTS:
+        instruction, element = _CASTS[op]
+        return getattr(builder, instruction)(args[0], retyped(args[0], element))
+    match op:
+        case "constant" | "integer":
+            return filled(F32 if op == "constant" else I32, lanes, node.value)
+        case "not":
+            return builder.xor(args[0], filled(ir.IntType(1), lanes, 1))
+        case "ilt":
+            return builder.icmp_signed("<", *args)
+        case "narrow":
+            return widen(builder, narrow(builder, args[0], result))
+    raise NotImplementedError(f"{op} has neither an expansion nor an instruction")
+
+
+def from_library_where(
+    builder: Builder, name: str, parts: list[tuple[Value, Value, Value]]
+) -> list[Value]:
+    """For each (condition, u, usual): the C library's function of u where the condition holds.
+
+    That is rare, so the calls are a loop over memory, out of the way of the usual path.
+    """
+    lanes = parts[0][1].type.count
+    anywhere = parts[0][0]
+    for condition, _, _ in parts[1:]:
+        anywhere = builder.or_(anywhere, condition)
+    mask = builder.bitcast(anywhere, ir.IntType(lanes))
+    before = builder.block
+    with builder.if_then(builder.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
+        memory = builder.stack(4 * lanes * len(parts))
+        for index, (_, u, _) in enumerate(parts):
+            builder.write(u, memory, index * lanes)
+        with builder.loop(0, lanes * len(parts)) as each:
+            exact = builder.invoke(f"llvm.{name}.f32", F32, builder.read(memory, each.index, F32))
+            builder.write(exact, memory, each.index)
+        mended = [
+            builder.select(condition, builder.read(memory, index * lanes, F32, lanes), usual)
+            for index, (condition, _, usual) in enumerate(parts)
+        ]
+        rare = builder.block
+    results = [builder.phi(value.type) for value in mended]
+    for phi, value, (_, _, usual) in zip(results, mended, parts, strict=True):
+        phi.add_incoming(usual, before)
+        phi.add_incoming(value, rare)
+    return results

@@ -1,0 +1,49 @@
+"""The processor that kernels are built for."""
+
+import ctypes
+import functools
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    # The float32 numbers in one register.
+    lanes: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+@functools.cache
+def host() -> Target | None:
+    """This machine, or None if it lacks the instructions that kernels rest on.
+
+    The vectors are no wider than torch's, so ATEN_CPU_CAPABILITY=avx2 holds for both.
+    """
+    import llvmlite.binding as llvm
+
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith(("aarch64", "arm64")):
+        return Target(triple, cpu, "+neon", 4)
+    features = llvm.get_host_cpu_features()
+    if not triple.startswith("x86_64") or not all(map(features.get, ("avx2", "fma", "f16c"))):
+        return None
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return Target(triple, cpu, features.flatten() + ",-prefer-256-bit", 16)
+    return Target(triple, cpu, features.flatten() + ",-avx512f", 8)
+
+
+@functools.cache
+def parallel_for_address() -> int:
+    """The address of `torch_parallel_for`, from torch's stable C interface."""
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform)
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / (name or "libtorch_cpu.so")))
+    return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0

@@ -1,0 +1,119 @@
+"""What expansions are built from: fused multiply-adds, bits, bounds and polynomials."""
+
+import math
+import struct
+from dataclasses import dataclass
+
+from nonlin.formula.graph import Node, Operand, constant, is_nan, where
+from nonlin.formula.rewrites import split_factor
+from nonlin.kernels.expansions.coefficients import COEFFICIENTS
+
+LN2 = math.log(2)
+LARGEST = 3.4028234663852886e38
+SIGN_BIT = 0x8000_0000
+MANTISSA_BITS = 23
+# Adding this rounds to an integer, and leaves that integer in the low bits of the sum.
+ROUNDER = 1.5 * 2**MANTISSA_BITS
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How much an expansion has to get right."""
+
+    # Enough for a 16-bit result, to 2^-13, in place of float32's last bits.
+    short: bool = False
+    # Whether tails that are too small for a normal number still matter.
+    subnormals: bool = False
+
+    def polynomial(self, name: str, x: Node, scale: float = 1) -> Node:
+        """The fitted polynomial at scale · x."""
+        terms = COEFFICIENTS[name][self.short]
+        return _horner([term * scale**power for power, term in enumerate(terms)], x)
+
+    def times_polynomial(self, factor: Node, name: str, x: Node) -> Node:
+        """factor · P(x) for a P that starts with 1. Adding that term last saves a rounding."""
+        return fma(factor * x, _horner(list(COEFFICIENTS[name][self.short][1:]), x), factor)
+
+    def subtract_multiple(self, x: Node, count: Node, step: float) -> Node:
+        """x - count · step, to more digits of `step` than one float32 holds."""
+        high, low = split(step)
+        rest = fma(count, -high, x)
+        return rest if self.short else fma(count, -low, rest)
+
+
+def _horner(terms: list[float], x: Node) -> Node:
+    total = constant(terms[-1])
+    for term in reversed(terms[:-1]):
+        total = fma(total, x, term)
+    return total
+
+
+def single(number: float) -> float:
+    """The nearest float32."""
+    if abs(number) >= 2.0**128 - 2.0**103:
+        return math.copysign(math.inf, number)
+    return struct.unpack("f", struct.pack("f", number))[0]
+
+
+def split(number: float) -> tuple[float, float]:
+    """The nearest float32, and what it lacks."""
+    return single(number), number - single(number)
+
+
+def peel_factor(u: Node) -> tuple[float, Node]:
+    """c and v with u = c · v. Folded into coefficients, c costs no operation and no rounding."""
+    factor, rest = split_factor(u)
+    if rest.op == "div" and rest.args[1].number:
+        factor, rest = factor / rest.args[1].value, rest.args[0]
+    if rest is u:
+        return 1, u
+    inner, rest = peel_factor(rest)
+    return (factor * inner, rest) if 2**-6 <= abs(factor * inner) <= 2**6 else (1, u)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Node:
+    return Node("fma", a, b, c)
+
+
+def at_least(u: Node, low: Operand) -> Node:
+    """NaN in u passes through. On x86 this is one instruction."""
+    return where(u < low, low, u)
+
+
+def at_most(u: Node, high: Operand) -> Node:
+    return where(u > high, high, u)
+
+
+def larger(a: Node, b: Node) -> Node:
+    """NaN on either side passes through."""
+    return at_least(a, b) if _is_number(b) else where(is_nan(b), b, at_least(a, b))
+
+
+def smaller(a: Node, b: Node) -> Node:
+    return at_most(a, b) if _is_number(b) else where(is_nan(b), b, at_most(a, b))
+
+
+def _is_number(node: Node) -> bool:
+    number = (node.args[0] if node.op == "narrow" else node).number
+    return number is not None and not math.isnan(number)
+
+
+def integer(op: str, *operands: Node | int) -> Node:
+    """An operation on 32-bit integers: iadd, isub, imul, iand, ior, ixor, shl, shr, sar or ilt."""
+    signed = [
+        each if isinstance(each, Node) else Node("integer", value=(each + 2**31) % 2**32 - 2**31)
+        for each in operands
+    ]
+    return Node(op, *signed)
+
+
+def bits(u: Node) -> Node:
+    return Node("bits", u)
+
+
+def from_bits(pattern: Node) -> Node:
+    return Node("from_bits", pattern)
+
+
+def with_sign_of(magnitude: Node, u: Node) -> Node:
+    return from_bits(integer("ior", bits(abs(magnitude)), integer("iand", bits(u), SIGN_BIT)))

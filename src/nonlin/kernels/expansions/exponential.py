@@ -1,0 +1,147 @@
+"""exp and the functions made from it.
+
+All start from u = n · ln 2 + r with an integer n, so that exp(u) = 2^n · exp(r) for a small r.
+"""
+
+from nonlin.formula.graph import Node, where
+from nonlin.kernels.expansions.elements import (
+    LARGEST,
+    LN2,
+    MANTISSA_BITS,
+    ROUNDER,
+    Precision,
+    at_least,
+    at_most,
+    bits,
+    fma,
+    from_bits,
+    integer,
+    peel_factor,
+    with_sign_of,
+)
+
+# The exponent field of 2^n is n + 127. Field 0 reads as zero and 255 as infinity.
+BIAS = 127
+# With this bias the field is shared by two factors, which reach subnormal numbers too.
+WIDE_BIAS = 2 * BIAS
+
+
+def nearest_power(v: Node, factor: float, bias: int) -> tuple[Node, Node]:
+    """The n for u = factor · v, and an integer whose low bits are n + bias."""
+    shifted = fma(v, factor / LN2, ROUNDER + bias)
+    return shifted - (ROUNDER + bias), bits(shifted)
+
+
+def power_of_two(field: Node) -> Node:
+    return from_bits(integer("shl", field, MANTISSA_BITS))
+
+
+def scaled(mantissa: Node, field: Node, wide: bool) -> Node:
+    """mantissa · 2^n, from a field with BIAS or, if `wide`, with WIDE_BIAS."""
+    if not wide:
+        return mantissa * power_of_two(field)
+    half = integer("shr", field, 1)
+    return mantissa * power_of_two(half) * power_of_two(integer("isub", field, half))
+
+
+def _exp(
+    precision: Precision, u: Node, low: float, high: float | None, wide: bool, shift: int = 0
+) -> Node:
+    """exp(u) · 2^shift, with u held between `low` and, unless it is known to stay below, `high`."""
+    factor, v = peel_factor(u)
+    raise_to, lower_to = (at_least, at_most) if factor > 0 else (at_most, at_least)
+    v = raise_to(v, low / factor)
+    v = v if high is None else lower_to(v, high / factor)
+    n, field = nearest_power(v, factor, (WIDE_BIAS if wide else BIAS) + shift)
+    rest = precision.subtract_multiple(v, n, LN2 / factor)
+    return scaled(precision.polynomial("exp", rest, factor), field, wide)
+
+
+def _vanishing_exp(precision: Precision, u: Node, high: float | None) -> Node:
+    """exp(u) for a u that is small enough not to overflow."""
+    return _exp(precision, u, -105 if precision.subnormals else -88, high, precision.subnormals)
+
+
+def exp(precision: Precision, u: Node) -> Node:
+    return _exp(precision, u, -105, 89, wide=True)
+
+
+def _expm1_parts(precision: Precision, u: Node, bias: int) -> tuple[Node, Node]:
+    """expm1(r) and the power of two. Below -20 the result is -1."""
+    u = at_least(u, -20)
+    n, field = nearest_power(u, 1, bias)
+    rest = precision.subtract_multiple(u, n, LN2)
+    return precision.times_polynomial(rest, "expm1", rest), power_of_two(field)
+
+
+def negative_expm1(precision: Precision, u: Node) -> Node:
+    """expm1 of a u that is not positive."""
+    small, power = _expm1_parts(precision, u, BIAS)
+    return fma(power, small, power - 1)
+
+
+def expm1(precision: Precision, u: Node) -> Node:
+    # Halved, because 2^128 overflows where the result does not.
+    small, half_power = _expm1_parts(precision, at_most(u, 88.8), BIAS - 1)
+    half = fma(half_power, small, half_power - 0.5)
+    return half + half
+
+
+def _odds_against(precision: Precision, u: Node) -> Node:
+    """exp(-u), which is 0 at one end and infinite at the other."""
+    return _exp(precision, -u, -88, 88.7, wide=False)
+
+
+def sigmoid(precision: Precision, u: Node) -> Node:
+    return 1 / (1 + _odds_against(precision, u))
+
+
+def bell(precision: Precision, u: Node) -> Node:
+    rising = sigmoid(precision, u)
+    return at_most(_odds_against(precision, u), LARGEST) * rising * rising
+
+
+def tanh(precision: Precision, u: Node) -> Node:
+    decay = negative_expm1(precision, -2 * abs(u))
+    return with_sign_of(decay / (decay + 2), u)
+
+
+def _half_exp(precision: Precision, u: Node) -> Node:
+    return _exp(precision, abs(u), 0, 90, wide=True, shift=-1)
+
+
+def cosh(precision: Precision, u: Node) -> Node:
+    half = _half_exp(precision, u)
+    return half + 0.25 / half
+
+
+def sinh(precision: Precision, u: Node) -> Node:
+    half = _half_exp(precision, u)
+    near = precision.times_polynomial(u, "sinh", u * u)
+    return where(abs(u) < 1, near, with_sign_of(half - 0.25 / half, u))
+
+
+def log1pexp(precision: Precision, u: Node) -> Node:
+    decay = _vanishing_exp(precision, -abs(u), high=None)
+    return fma(decay, precision.polynomial("log1p", decay), at_least(u, 0))
+
+
+# The square of exp(u) still fits in float32, and the slope of mish's gate no longer matters.
+_MISH_LIMIT = 43
+
+
+def _mish_parts(precision: Precision, u: Node) -> tuple[Node, Node]:
+    """e = exp(u) and m = e (e + 2), with which tanh(softplus(u)) = m / (m + 2)."""
+    growth = _vanishing_exp(precision, u, _MISH_LIMIT)
+    return growth, growth * (growth + 2)
+
+
+def mish_gate(precision: Precision, u: Node) -> Node:
+    _, m = _mish_parts(precision, u)
+    return m / (m + 2)
+
+
+def mish_slope(precision: Precision, u: Node) -> Node:
+    growth, m = _mish_parts(precision, u)
+    inverse = 2 / (m + 2)
+    return where(u > _MISH_LIMIT, 0, fma(growth, growth, growth) * inverse * inverse)

@@ -1,0 +1,87 @@
+"""Any shapes and strides as rows of columns, and what a kernel has to know about them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Strides = tuple[int, ...]
+
+# Along a shorter row, vectors would be mostly empty.
+_SHORTEST_ROW = 12
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Axes from the outermost to the columns, and each operand's stride along each."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[Strides, ...]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.sizes[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.sizes[-1]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The rows and columns that make one task. It never depends on the number of threads."""
+
+    rows: int
+    columns: int
+
+    def counts(self, layout: Layout) -> tuple[int, int]:
+        """How many tiles lie along the rows, and how many along the columns."""
+        return -(-layout.rows // self.rows), -(-layout.columns // self.columns)
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a kernel reads or writes one operand."""
+
+    # None for a Python number.
+    dtype: torch.dtype | None
+    # The distance between columns: 0, 1, 2, or None for any other, which is known at run time.
+    step: int | None
+    # An output that is summed, into one number for each row of a tile or each of its columns.
+    sums: Literal["rows", "columns"] | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that distinguishes the kernels of one formula. Sizes and strides are arguments."""
+
+    dtype: torch.dtype
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    outer_axes: int
+
+
+def broadcast_strides(shape: Sequence[int], own: Sequence[int], strides: Sequence[int]) -> Strides:
+    """The strides with which a tensor of shape `own` covers `shape`."""
+    padding = (0,) * (len(shape) - len(own))
+    return padding + tuple(s if size != 1 else 0 for size, s in zip(own, strides, strict=True))
+
+
+def arrange(shape: Sequence[int], strides: Sequence[Strides], leader: Strides) -> Layout:
+    """Order the axes as `leader` lies in memory, and merge those that all operands let merge."""
+    order = sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda a: -leader[a])
+    axes: list[tuple[int, Strides]] = []
+    for axis in order:
+        size, steps = shape[axis], tuple(operand[axis] for operand in strides)
+        if axes and axes[-1][1] == tuple(step * size for step in steps):
+            size *= axes.pop()[0]
+        axes.append((size, steps))
+    if not axes:
+        axes = [(1, (1,) * len(strides))]
+    longest = max(axes, key=lambda axis: axis[0])
+    if axes[-1][0] < _SHORTEST_ROW <= longest[0]:
+        axes.append(axes.pop(axes.index(longest)))
+    sizes, columns = zip(*axes, strict=True)
+    return Layout(sizes, tuple(zip(*columns, strict=True)))

@@ -1,0 +1,75 @@
+"""The passes between a formula and a back end's code generator."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from nonlin.formula import Formula
+from nonlin.formula.graph import Node, walk
+from nonlin.kernels.expansions import EXPANSIONS, expand
+from nonlin.kernels.expansions.elements import Precision, fma
+from nonlin.kernels.flushing import may_flush, with_exact_signs
+from nonlin.kernels.preparation import prepare
+
+_EXACT = frozenset({"relu", "confine", "maximum", "minimum", "clamp_min", "clamp_max", "detach"})
+
+
+@dataclass(frozen=True)
+class Program:
+    """A formula in native operations on float32."""
+
+    variables: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    # Whether it may treat subnormal numbers as zero, as some processors must to stay fast.
+    flushes: bool
+
+
+def lower(
+    formula: Formula, sixteen_bit: bool, can_flush: bool, native: Collection[str] = ()
+) -> Program:
+    """Lower for results of 16 or of 32 bits. The back end keeps its `native` primitives."""
+    outputs = prepare(formula, sixteen_bit)
+    tails_matter = not may_flush(outputs)
+    flushes = can_flush and not tails_matter
+    short = sixteen_bit and not _may_cancel(outputs)
+    if flushes:
+        outputs = with_exact_signs(outputs)
+    outputs = expand(outputs, Precision(short, tails_matter), native)
+    return Program(formula.variables, _fuse(outputs), flushes)
+
+
+def _may_cancel(roots: Iterable[Node]) -> bool:
+    """Whether an approximated value enters a sum, whose terms may be far larger than it."""
+    approximate = set()
+    for node in walk(roots):
+        inherits = not approximate.isdisjoint(node.args)
+        if inherits and node.op in ("add", "sub", "row_sum"):
+            return True
+        if inherits or (node.op in EXPANSIONS and node.op not in _EXACT and not _is_product(node)):
+            approximate.add(node)
+    return False
+
+
+def _is_product(node: Node) -> bool:
+    return node.op == "pow" and node.args[1].number in (2, 3)
+
+
+def _fuse(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Make each product that feeds only a sum part of it.
+
+    Left to a compiler, that choice could differ between layouts, and the last bit with it.
+    """
+    nodes = walk(roots)
+    uses = Counter([*roots, *[arg for node in nodes for arg in node.args]])
+    fused: dict[Node, Node] = {}
+    for node in nodes:
+        args = [fused[arg] for arg in node.args]
+        is_free = [arg.op == "mul" and uses[arg] == 1 for arg in node.args]
+        if node.op in ("add", "sub") and is_free[0]:
+            fused[node] = fma(*args[0].args, args[1] if node.op == "add" else -args[1])
+        elif node.op in ("add", "sub") and is_free[1]:
+            a, b = args[1].args
+            fused[node] = fma(a if node.op == "add" else -a, b, args[0])
+        else:
+            fused[node] = Node(node.op, *args, value=node.value)
+    return tuple(fused[root] for root in roots)

@@ -1,0 +1,131 @@
+"""A formula as plain torch operations, for every tensor and mode that a kernel cannot serve.
+
+torch.compile traces this file. It sees a formula only by its key, and as a tape of plain data.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from nonlin.formula import Formula
+from nonlin.formula.graph import COMPARISONS, Node, variables, walk
+from nonlin.formula.primitives import PRIMITIVES
+from nonlin.kernels.preparation import prepare
+
+# An operation, the positions of its arguments, and its number if it is a constant.
+Step = tuple[str, tuple[int, ...], float | None]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+SIXTEEN_BIT = (torch.bfloat16, torch.float16)
+
+_IN_TORCH = {name: primitive.in_torch for name, primitive in PRIMITIVES.items()}
+# The positions in which these take a Python number, beside a tensor in another.
+_TAKES_NUMBERS = {
+    **dict.fromkeys(("add", "sub", "mul", "div", "pow", *COMPARISONS), (0, 1)),
+    **dict.fromkeys(("clamp_min", "clamp_max"), (1,)),
+    "where": (1, 2),
+}
+_SELECTIONS = frozenset({"relu", "confine", "where", "float", "and", "or", "not", *COMPARISONS})
+
+
+def constant_to_compiler(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that its import takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def evaluate(key: str, values: Sequence[Any], dtype: torch.dtype | None) -> Tensor:
+    """The value for a result of `dtype`, not yet rounded to it.
+
+    It is computed in float32 or in the widest dtype among the values. Without a dtype, as under
+    torch.fx, nothing is converted.
+    """
+    tensors = [value for value in values if not isinstance(value, (int, float))]
+    narrow, working, first = dtype in SIXTEEN_BIT, dtype, tensors[0]
+    if dtype is not None and dtype.is_floating_point:
+        is_wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+        working = torch.float64 if is_wide else torch.float32
+    slots = [_as_tensor(value, first, working) for value in values]
+    for op, positions, number in _tape(key, narrow):
+        args = [slots[position] for position in positions]
+        if op == "constant":
+            slots.append(number if working is None or working.is_floating_point else _whole(number))
+        elif op == "tensor":
+            slots.append(_as_tensor(args[0], first, working))
+        elif op == "narrow":
+            slots.append(args[0].to(dtype).to(working))
+        elif op == "spread":
+            slots.append(args[0] + torch.zeros_like(args[1]))
+        elif op == "copy":
+            slots.append(args[0].clone())
+        else:
+            slots.append(_IN_TORCH[op](*args))
+    return slots[-1]
+
+
+def _whole(number: Any) -> Any:
+    return int(number) if number.is_integer() else number
+
+
+def _as_tensor(value: Any, beside: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if not isinstance(value, (int, float)):
+        return value if dtype is None or value.dtype == dtype else value.to(dtype)
+    if dtype is None:
+        return beside.new_full((), value)
+    return torch.full((), value, dtype=dtype, device=beside.device)
+
+
+@constant_to_compiler
+def only_selects(key: str) -> bool:
+    """Whether the formula picks among its variables and whole numbers, so integers stay such."""
+    nodes = walk(Formula.by_key(key).outputs)
+    return all(
+        node.op in _SELECTIONS if node.args else float(node.number or 0).is_integer()
+        for node in nodes
+    )
+
+
+@constant_to_compiler
+def _tape(key: str, narrow: bool) -> tuple[Step, ...]:
+    formula = Formula.by_key(key)
+    if ("tape", narrow) not in formula.cache:
+        formula.cache["tape", narrow] = _record(formula, narrow)
+    return formula.cache["tape", narrow]
+
+
+def _record(formula: Formula, narrow: bool) -> tuple[Step, ...]:
+    (body,) = prepare(formula, narrow)
+    if not body.args or body.op == "detach":
+        body = Node("copy", body)
+    for variable in formula.variables:
+        if variable not in variables(body):
+            body = Node("spread", body, variable)
+
+    slots = {variable: position for position, variable in enumerate(formula.variables)}
+    steps: list[Step] = []
+
+    def place(node: Node) -> int:
+        if node not in slots:
+            positions = tuple(map(place, _with_tensors(node)))
+            slots[node] = len(formula.variables) + len(steps)
+            steps.append((node.op, positions, node.number))
+        return slots[node]
+
+    for node in walk([body]):
+        place(node)
+    return tuple(steps)
+
+
+def _with_tensors(node: Node) -> tuple[Node, ...]:
+    """The arguments, with a constant made a tensor where torch takes no number for it."""
+    if node.op == "tensor":
+        return node.args
+    allowed = _TAKES_NUMBERS.get(node.op, ())
+    if all(node.args[position].number is not None for position in allowed) and len(allowed) > 1:
+        allowed = ()
+    return tuple(
+        Node("tensor", arg) if arg.number is not None and position not in allowed else arg
+        for position, arg in enumerate(node.args)
+    )

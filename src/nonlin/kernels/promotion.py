@@ -1,0 +1,21 @@
+"""The dtype of a result, by torch's rules."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def result_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    """A tensor without dimensions counts only if it is of a higher kind than all that have some."""
+    leaders = [tensor.dtype for tensor in tensors if tensor.ndim > 0]
+    highest = max([-1, *[_kind(dtype) for dtype in leaders]])
+    dtypes = leaders + [tensor.dtype for tensor in tensors if _kind(tensor.dtype) > highest]
+    result = dtypes[0]
+    for dtype in dtypes[1:]:
+        result = result if dtype == result else torch.promote_types(result, dtype)
+    return result
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_complex else 1 if dtype.is_floating_point else 0

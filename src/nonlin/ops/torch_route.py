@@ -1,0 +1,117 @@
+"""A formula through torch's own operations, with the symbolic derivatives of every order.
+
+Left to autograd, a slope would cancel in the tails and an untaken branch could leak NaN. So the
+operations run inside a Function, whose backward is the gradient's formula in the same Function.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_compiling
+
+from nonlin.formula import Formula
+from nonlin.kernels.plain import constant_to_compiler, evaluate, only_selects
+from nonlin.kernels.promotion import result_dtype
+from nonlin.ops import guard
+
+
+def apply(key: str, values: Sequence[Any]) -> Tensor:
+    """The formula with this key, of tensors of any kind and numbers."""
+    if any(isinstance(value, torch.fx.Proxy) for value in values):
+        return evaluate(key, values, None)
+    dtype = result_dtype([value for value in values if isinstance(value, Tensor)])
+    if not (dtype.is_floating_point or dtype.is_complex or _stays_integer(key, values)):
+        dtype = torch.get_default_dtype()
+    result = _differentiable(key, dtype, values)
+    return result if result.dtype == dtype else result.to(dtype)
+
+
+def _stays_integer(key: str, values: Sequence[Any]) -> bool:
+    return only_selects(key) and all(isinstance(v, Tensor) or v == int(v) for v in values)
+
+
+def _differentiable(key: str, dtype: torch.dtype, values: Sequence[Any]) -> Tensor:
+    if not dtype.is_floating_point:
+        return evaluate(key, values, dtype)
+    records = torch.is_grad_enabled() and any(
+        isinstance(value, Tensor) and value.requires_grad for value in values
+    )
+    if is_compiling():
+        return _Symbolic.apply(key, dtype, *values) if records else evaluate(key, values, dtype)
+    is_watched = records or guard.transforms_are_active() or guard.forward_mode_is_active()
+    if not is_watched or guard.refuses_functions():
+        return evaluate(key, values, dtype)
+    return _SymbolicBothWays.apply(key, dtype, *values)
+
+
+def gradients(
+    key: str, values: Sequence[Any], wanted: Sequence[bool], incoming: Tensor, dtype: torch.dtype
+) -> list[Tensor | None]:
+    """The gradient of each wanted value, and None for the others."""
+    found: list[Tensor | None] = []
+    for index, value in enumerate(values):
+        if wanted[index]:
+            terms = _differentiable(_gradient_key(key, index), dtype, (*values, incoming))
+            total = terms if terms.shape == value.shape else terms.sum_to_size(value.shape)
+            found.append(total.to(value.dtype))
+        else:
+            found.append(None)
+    return found
+
+
+@constant_to_compiler
+def _gradient_key(key: str, index: int) -> str:
+    formula = Formula.by_key(key)
+    return formula.gradient(tuple(i == index for i in range(len(formula.variables)))).key
+
+
+class _Symbolic(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(key: str, dtype: torch.dtype, *values: Any) -> Tensor:
+        return evaluate(key, values, dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.key, ctx.dtype, *values = inputs
+        ctx.numbers = [None if isinstance(value, Tensor) else value for value in values]
+        ctx.save_for_backward(*[value for value in values if isinstance(value, Tensor)])
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[2:]
+        return None, None, *gradients(ctx.key, _saved_values(ctx), wanted, incoming, ctx.dtype)
+
+
+class _SymbolicBothWays(_Symbolic):
+    """With forward mode, which torch.compile cannot trace."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _Symbolic.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*[value for value in inputs if isinstance(value, Tensor)])
+        ctx.formula = Formula.by_key(ctx.key)  # A key alone would not keep it alive.
+
+    @staticmethod
+    def jvp(ctx: Any, _key: None, _dtype: None, *tangents: Tensor | None) -> Tensor:
+        # torch turns forward mode off in here, which would lose the tangents of an outer jvp.
+        with guard.enable_forward_mode():
+            values = [
+                unpack_dual(value).primal if isinstance(value, Tensor) else value
+                for value in _saved_values(ctx)
+            ]
+            terms = [
+                _differentiable(_gradient_key(ctx.key, index), ctx.dtype, (*values, tangent))
+                for index, tangent in enumerate(tangents)
+                if tangent is not None
+            ]
+            return sum(terms[1:], terms[0])
+
+
+def _saved_values(ctx: Any) -> list[Any]:
+    saved = list(ctx.saved_tensors)
+    return [saved.pop(0) if number is None else number for number in ctx.numbers]
