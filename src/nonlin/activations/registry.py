@@ -2,6 +2,7 @@
 
 import functools
 import re
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ def built_in(
         member.aliases, member.requires = aliases, requires
         for name in (member.name, *aliases):
             _BY_NAME[_plain(name)] = member
-            if name not in FUNCTIONS:
+            if name not in FUNCTIONS and name != "linear":  # F.linear is no identity.
                 ACTIVATIONS[name] = member
         return member
 
@@ -72,7 +73,7 @@ def get(name: str | Activation) -> Activation:
             f"get takes a name or a formula's text, but got {name!r}. "
             "For a function, use nonlin.activation."
         )
-    text = name.strip()
+    text = textwrap.dedent(name).strip()
     if _plain(text) in _BY_NAME and text[0].isalpha():
         return _BY_NAME[_plain(text)]
     if _NAME.fullmatch(text) and "x" not in text.split("-"):

@@ -10,5 +10,5 @@ class FormulaError(ValueError):
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
+    nearest = difflib.get_close_matches(name[:60].lower(), list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -25,9 +25,9 @@ def _guard_product(node: Node) -> Node:
         if decayed is None or not _is_polynomial(polynomial):
             continue
         # A NaN in the polynomial must reach the decayed factor too, or the guard would hide it.
-        if variables(polynomial) <= variables(decayed):
-            if polynomial.number is None or unguarded is not other:
-                return where(decayed.equals(0), 0, polynomial * unguarded)
+        keeps_nan = variables(polynomial) <= variables(decayed)
+        if keeps_nan and (polynomial.number is None or unguarded is not other):
+            return where(decayed.equals(0), 0, polynomial * unguarded)
     return node
 
 
@@ -52,8 +52,8 @@ def _is_polynomial(root: Node) -> bool:
 
 def _keeps_polynomial(node: Node) -> bool:
     match node:
-        case Node("pow", (_, power)):
-            return (power.number or 0) > 0
+        case Node("pow", (base, power)):  # A root of a negative number is NaN, and stays so.
+            return (power.number or 0) > 0 and (power.value.is_integer() or base.op == "abs")
         case Node("div", (_, divisor)):
             return divisor.number is not None or divisor.op == "parameter"
     return node.op in _POLYNOMIAL

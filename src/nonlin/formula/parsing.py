@@ -10,6 +10,7 @@ import ast
 import functools
 import itertools
 import math
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ import torch
 from nonlin.formula.errors import FormulaError, suggestion
 from nonlin.formula.formula import X, finished
 from nonlin.formula.graph import Node
-from nonlin.formula.traced import Trace, Traced
+from nonlin.formula.recording import Recording
+from nonlin.formula.traced import Traced
 
 MAX_CHARACTERS = 20_000
 MAX_NESTING = 150
@@ -30,6 +32,8 @@ _OPERATORS: dict[type, str] = {
     ast.Mult: "mul",
     ast.Div: "div",
     ast.Pow: "pow",
+    ast.Mod: "remainder",
+    ast.FloorDiv: "floor_divide",
     ast.USub: "neg",
     ast.UAdd: "positive",
     ast.Lt: "lt",
@@ -75,8 +79,8 @@ def _too_deep() -> FormulaError:
 
 class _Reader:
     def __init__(self) -> None:
-        self.trace = Trace()
-        self.names: dict[str, Node] = {"x": X}
+        self.trace = Recording()
+        self.names: dict[str, Traced] = {"x": Traced(X, self.trace)}
         self.defaults: dict[str, float | None] = {}
 
     def assign(self, statement: ast.stmt) -> None:
@@ -85,9 +89,11 @@ class _Reader:
                 value = self.read(expression)
                 if value is None or isinstance(value, float):
                     self.defaults[name] = value
-                    self.names[name] = Node("parameter", value=name)
+                    self.names[name] = Traced(Node("parameter", value=name), self.trace)
+                elif isinstance(value, Traced):
+                    self.names[name] = value
                 else:
-                    self.names[name] = self.trace.node(value)
+                    raise FormulaError(f"Give {name:.40} a number, None or an expression.")
             case _:
                 raise FormulaError(
                     f"Statement at column {statement.col_offset + 1}: before the last expression "
@@ -102,7 +108,7 @@ class _Reader:
             case ast.Constant(bool() | str() | None as setting):
                 return setting
             case ast.Constant(int() | float() as number):
-                return float(number) if abs(number) < 2**1023 * 1.9999999999999998 else math.inf
+                return float(number) if number <= sys.float_info.max else math.inf
             case ast.Name(name):
                 return self._look_up(name)
             case ast.Attribute(ast.Name("math" | "torch"), name) if name in _CONSTANTS:
@@ -139,12 +145,12 @@ class _Reader:
 
     def _look_up(self, name: str) -> Any:
         if name in self.names:
-            return Traced(self.names[name], self.trace)
+            return self.names[name]
         if name in _CONSTANTS:
             return _CONSTANTS[name]
         raise FormulaError(
-            f"{name!r} is not defined.{suggestion(name, [*self.names, *_CONSTANTS])} The input is "
-            f"x, and a parameter is declared first: `{name} = 1.0; ...`."
+            f"{name!r:.40} is not defined.{suggestion(name, [*self.names, *_CONSTANTS])} The input "
+            f"is x, and a parameter is declared first: `{name:.40} = 1.0; ...`."
         )
 
     def _operate(self, op: ast.AST, *operands: Any) -> Traced:

@@ -62,8 +62,8 @@ def _algebra(node: Node) -> Node:
             return _scaled(-1, u)
         case Node("mul", (a, b)):
             return _product(a, b)
-        case Node("div", (a, b)) if b.number and abs(math.frexp(b.value)[0]) == 0.5:
-            return _scaled(1 / b.value, a)  # Only a power of two has an exact reciprocal.
+        case Node("div", (a, b)) if _has_exact_reciprocal(b.number or 0):
+            return _scaled(1 / b.value, a)
         case Node("add" | "sub", (a, b)) if b is ZERO:
             return a
         case Node("add", (a, b)) if a is ZERO:
@@ -84,6 +84,10 @@ def _algebra(node: Node) -> Node:
     return node
 
 
+def _has_exact_reciprocal(number: float) -> bool:
+    return abs(math.frexp(number)[0]) == 0.5 and 1e-30 < abs(number) < 1e30
+
+
 def _product(a: Node, b: Node) -> Node:
     if a.number is not None:
         return _scaled(a.value, b)
@@ -91,7 +95,8 @@ def _product(a: Node, b: Node) -> Node:
         return _scaled(b.value, a)
     (factor_a, rest_a), (factor_b, rest_b) = split_factor(a), split_factor(b)
     # With a smaller factor outside, the product of the rest could overflow where a · b does not.
-    if 1 <= abs(factor_a * factor_b) < 1e30:
+    # With a much larger one it could underflow.
+    if 1 <= abs(factor_a * factor_b) < 1e3:
         return _scaled(factor_a * factor_b, rest_a**2 if rest_a is rest_b else rest_a * rest_b)
     return a * b
 
@@ -114,8 +119,22 @@ def _exponent_in(node: Node) -> Node | None:
     return None
 
 
-def _tails(node: Node) -> Node:
-    match _beside_one(node):
+def _common_factor(node: Node) -> tuple[float, Node] | None:
+    """The c and v of c + c·v, however its signs are written."""
+    if node.op not in ("add", "sub"):
+        return None
+    a, b = node.args
+    b = _scaled(-1, b) if node.op == "sub" else b
+    for first, second in ((a, b), (b, a)):
+        factor, rest = split_factor(second)
+        if first.number and math.isfinite(factor) and abs(factor) == abs(first.value):
+            return first.value, rest if factor == first.value else -rest
+    return None
+
+
+def _one_plus(node: Node) -> Node | None:
+    """1 + node in a form that does not cancel, if there is one."""
+    match node:
         case Node("erf", (u,)):
             return Node("erfc", -u)
         case Node("tanh", (u,)):
@@ -128,9 +147,13 @@ def _tails(node: Node) -> Node:
             return Node("sigmoid", -u)
         case Node("neg", (Node("exp", (u,)),)):
             return -Node("expm1", u)
+    return None
+
+
+def _tails(node: Node) -> Node:
+    if (parts := _common_factor(node)) and (stable := _one_plus(parts[1])) is not None:
+        return _scaled(parts[0], stable)
     match node:
-        case Node("sub", (Node("exp", (u,)), one)) if one is ONE:
-            return Node("expm1", u)
         case Node("div", (a, b)) if (exponent := _exponent_in(b)) is not None:
             if a is Node("exp", exponent):
                 return Node("sigmoid", exponent)

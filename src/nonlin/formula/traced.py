@@ -3,83 +3,21 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from nonlin.formula.errors import FormulaError, suggestion
-from nonlin.formula.graph import Node, constant
-from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS, as_number
+from nonlin.formula.errors import FormulaError
+from nonlin.formula.graph import CONDITIONS, Node
+from nonlin.formula.vocabulary import check_known
+
+if TYPE_CHECKING:
+    from nonlin.formula.recording import Recording
 
 _DESCRIPTIONS = frozenset({"shape", "ndim", "dim", "size", "is_cuda", "is_floating_point"})
-
-
-class Trace:
-    """What the values of one recording share. Its subclass in `capture` admits real tensors."""
-
-    # The tensor whose shape and dtype the function may ask for, if there is one.
-    example: Tensor | None = None
-
-    def node(self, value: Any) -> Node:
-        """The graph of anything that may stand in a formula."""
-        if isinstance(value, Traced):
-            return as_number(value.node)
-        if isinstance(value, Tensor):
-            return self.tensor(value)
-        if isinstance(value, numbers.Real):
-            return constant(float(value))
-        raise FormulaError(f"A formula works on tensors and numbers, but got {value!r}.")
-
-    def tensor(self, tensor: Tensor) -> Node:
-        if tensor.numel() != 1 or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
-            raise FormulaError(
-                f"It uses a tensor of shape {tuple(tensor.shape)} from outside. "
-                "Make that an argument, as in `def f(x, alpha=1.0)`, and pass the tensor."
-            )
-        return constant(tensor.item())
-
-    def check_operation(self) -> None:
-        if not torch.is_grad_enabled():
-            raise FormulaError(
-                "Part of it runs without gradients, in no_grad or an autograd.Function. Use "
-                ".detach(), or state the slope with `nonlin.activation(f, derivative=...)`."
-            )
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> Traced:
-        """Record the function that torch or the catalogue knows by `name`."""
-        self.check_operation()
-        if name.endswith("_") and args:
-            if not isinstance(args[0], Traced):
-                raise FormulaError(f"{name} writes into a real tensor. Use {name[:-1]}.")
-            return args[0].become(self.call(name[:-1], *args, **kwargs))
-        if name in ACTIVATIONS and args:
-            first = args[0] if isinstance(args[0], Traced) else Traced(self.node(args[0]), self)
-            return ACTIVATIONS[name](first, *args[1:], **kwargs)
-        if name not in FUNCTIONS:
-            raise unsupported(name)
-        nodes = {key: self._argument(key, value) for key, value in kwargs.items()}
-        try:
-            return Traced(
-                FUNCTIONS[name](*[self._argument("", arg) for arg in args], **nodes), self
-            )
-        except (TypeError, AttributeError):
-            given = ", ".join([*["..."] * len(args), *[f"{key}=..." for key in kwargs]])
-            raise FormulaError(f"{name}({given}) has the wrong arguments for {name}.") from None
-
-    def _argument(self, key: str, value: Any) -> Any:
-        is_setting = key in ("dtype", "device", "memory_format", "requires_grad", "rounding_mode")
-        return value if is_setting or value is None else self.node(value)
-
-
-def unsupported(name: str) -> FormulaError:
-    hint = suggestion(name, FUNCTIONS.keys() | ACTIVATIONS.keys())
-    return FormulaError(
-        f"{name} is not a pointwise operation that nonlin knows.{hint} "
-        "Write it with those listed in docs/formulas.md, or apply it outside the formula."
-    )
+_CASTS = {name: getattr(torch, name) for name in ("double", "half", "bfloat16", "int", "long")}
 
 
 def _method(name: str, swapped: bool = False) -> Callable[..., Any]:
@@ -92,13 +30,19 @@ def _method(name: str, swapped: bool = False) -> Callable[..., Any]:
 class Traced:
     """A tensor as far as pointwise operations go. In-place ones change the node that it holds."""
 
-    __array_ufunc__ = None  # A NumPy scalar on the left then defers to the operators here.
-
-    def __init__(self, node: Node, trace: Trace) -> None:
+    def __init__(self, node: Node, trace: Recording, is_alias: bool = False) -> None:
         self.node = node
         self.trace = trace
+        # Whether a real tensor would share its memory with another.
+        self.is_alias = is_alias
+
+    @property
+    def is_mask(self) -> bool:
+        return self.node.op in CONDITIONS
 
     def become(self, other: Traced) -> Traced:
+        if self.is_alias:
+            raise FormulaError("It changes a tensor through .detach(). Use .detach().clone().")
         self.node = other.node
         return self
 
@@ -106,21 +50,24 @@ class Traced:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
-        if not args and "input" in kwargs:
-            args = (kwargs.pop("input"),)
-        name = func.__name__
+        kwargs, name = kwargs or {}, func.__name__
         traced = next((each for each in (*args, *kwargs.values()) if isinstance(each, cls)), None)
         if traced is None:
-            raise unsupported(name)
-        if name.startswith("__") and not name.startswith("__i") and name in vars(cls):
-            return vars(cls)[name](Traced(traced.trace.node(args[0]), traced.trace), *args[1:])
-        if name in ("to", "type_as") and isinstance(args[0], Tensor):
-            return args[0]  # Kernels read each tensor in the dtype that it has.
-        name = name.removeprefix("special_").removeprefix("_").replace("log_sigmoid", "logsigmoid")
-        if name == "max" or name == "min":
-            _refuse_reduction(name, args)
+            raise FormulaError(f"{name} works on a list or an index, which is not pointwise.")
+        if name in ("to", "type_as", "expand_as") and isinstance(args[0], Tensor):
+            return args[0]  # Kernels read each tensor in the dtype and shape that it has.
+        is_operator = name.startswith("__") and name in vars(cls) and name != "__setitem__"
+        if func is Tensor.where or (is_operator and not name.startswith("__i")):
+            first = Traced(traced.trace.node(args[0]), traced.trace)
+            return getattr(first, name)(*args[1:], **kwargs)
+        name = name.removeprefix("special_").replace("_threshold", "threshold")
+        _refuse_reduction(name, args)
         return traced.trace.call(name, *args, **kwargs)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Traced:
+        """How a NumPy scalar on the left of an operator arrives."""
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return self.trace.call(name, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in _DESCRIPTIONS and self.trace.example is not None:
@@ -129,8 +76,9 @@ class Traced:
             raise FormulaError(f"It reads .{name}, but a formula sees one element at a time.")
         if name.startswith("_"):
             raise AttributeError(name)
-        if name.removesuffix("_") not in FUNCTIONS.keys() | ACTIVATIONS.keys():
-            raise unsupported(name)
+        if name in _CASTS:
+            return functools.partial(self.to, _CASTS[name])
+        check_known(name)
         return functools.partial(self.trace.call, name, self)
 
     @property
@@ -143,17 +91,33 @@ class Traced:
 
     def to(self, *targets: Any, **keywords: Any) -> Traced:
         """Casts to float32 and back to the input's dtype are what a kernel does anyway."""
-        for dtype in (*targets, *keywords.values()):
-            if isinstance(dtype, torch.dtype) and dtype not in (torch.float32, self.dtype):
-                raise FormulaError(
-                    f"It converts to {dtype}. A formula keeps its input's dtype: convert outside."
-                )
-        return self if as_number(self.node) is self.node else self.clone()
+        given = (*targets, *keywords.values())
+        dtype = next((each for each in given if isinstance(each, torch.dtype)), self.dtype)
+        if dtype == torch.bool:
+            return self.bool()
+        if self.is_mask:
+            return self.clone()
+        if dtype not in (torch.float32, self.dtype):
+            raise FormulaError(
+                f"It converts to {dtype}. A formula keeps its input's dtype: convert outside."
+            )
+        return self
 
-    type = type_as = contiguous = to
+    type = type_as = to
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> Traced:
+        return self
+
+    expand_as = contiguous
 
     def new_tensor(self, number: Any, **placement: Any) -> Traced:
         return self.full_like(number)
+
+    def new_zeros(self, size: Any, **placement: Any) -> Traced:
+        return self.zeros_like()
+
+    def new_ones(self, size: Any, **placement: Any) -> Traced:
+        return self.ones_like()
 
     def where(self, condition: Any, other: Any) -> Traced:
         return self.trace.call("where", condition, self, other)
@@ -175,14 +139,22 @@ class Traced:
     def __float__(self) -> NoReturn:
         raise FormulaError(
             "It needs a Python number where the formula has a variable. "
-            "Use torch's functions in place of math's or NumPy's, such as torch.sqrt."
+            "Use torch's functions in place of math's or NumPy's, such as torch.sqrt. A count "
+            "can be an option, as in `terms: Literal[2, 3] = 2`."
         )
 
     def __getitem__(self, *index: Any) -> NoReturn:
         raise FormulaError("Indexing is not pointwise. For a mask, use torch.where(mask, a, b).")
 
-    __int__ = __index__ = item = __float__
-    __setitem__ = __getitem__
+    def __setitem__(self, mask: Any, value: Any) -> None:
+        if not isinstance(mask, Traced) or not mask.is_mask:
+            self.__getitem__(mask)
+        self.masked_fill_(mask, value)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.__float__()
+
+    __int__ = __index__ = __len__ = item = __float__
     __hash__ = object.__hash__
 
     __add__, __radd__, __iadd__ = _method("add"), _method("add", True), _method("add_")
@@ -192,15 +164,19 @@ class Traced:
     __truediv__, __rtruediv__, __itruediv__ = _method("div"), _method("div", True), _method("div_")
     __neg__, __pos__, __abs__ = _method("neg"), _method("clone"), _method("abs")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
-    __eq__, __ne__ = _method("eq"), _method("ne")
-    __and__, __or__ = _method("logical_and"), _method("logical_or")
+    __eq__, __ne__, __round__ = _method("eq"), _method("ne"), _method("round")
+    __and__ = __rand__ = _method("logical_and")
+    __or__ = __ror__ = _method("logical_or")
+    __xor__ = __rxor__ = _method("bitwise_xor")
     __invert__ = _method("logical_not")
-    __mod__, __floordiv__, __matmul__ = _method("%"), _method("//"), _method("@")
+    __mod__ = __rmod__ = _method("remainder")
+    __floordiv__ = __rfloordiv__ = _method("floor_divide")
+    __matmul__ = __rmatmul__ = _method("matmul")
 
 
 def _refuse_reduction(name: str, args: tuple[Any, ...]) -> None:
     """In torch, the integer in max(x, 0) is a dimension."""
-    if len(args) > 1 and isinstance(args[1], int):
+    if name in ("max", "min") and len(args) > 1 and isinstance(args[1], int):
         raise FormulaError(
-            f"{name} along a dimension is not pointwise. For a bound, use x.clamp(min=..., max=...)."
+            f"{name} along a dimension is not pointwise. For a bound, use x.clamp(low, high)."
         )

@@ -9,26 +9,27 @@ from torch import Tensor
 from nonlin.formula.errors import FormulaError
 from nonlin.formula.formula import Formula, X, finished
 from nonlin.formula.graph import Node
-from nonlin.formula.traced import Trace, Traced
+from nonlin.formula.recording import Recording
+from nonlin.formula.traced import Traced
 
 
 def trace(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Node:
     """The graph of `function(x, **arguments)`. Arguments that are nodes are traced too."""
-    recording = Trace()
+    recording = Recording()
     given = {
         name: Traced(value, recording) if isinstance(value, Node) else value
         for name, value in arguments.items()
     }
     with torch.inference_mode(False), torch.enable_grad():
-        return _result(function(Traced(X, recording), **given))
+        return _result(function(Traced(X, recording), **given), recording)
 
 
-def _result(returned: Any) -> Node:
+def _result(returned: Any, recording: Recording) -> Node:
     if not isinstance(returned, Traced):
         raise FormulaError(
             f"It returned {type(returned).__name__}, not one tensor computed from its input."
         )
-    return finished(returned.trace.node(returned))
+    return finished(recording.node(returned))
 
 
 class Capture(NamedTuple):
@@ -39,9 +40,9 @@ class Capture(NamedTuple):
     inplace: bool
 
 
-class _Capturing(Trace):
+class _Capturing(Recording):
     def __init__(self, example: Tensor | None) -> None:
-        self.example = example
+        super().__init__(example)
         self.tensors: dict[Node, Tensor] = {}
 
     def tensor(self, tensor: Tensor) -> Node:
@@ -61,7 +62,7 @@ def capture(function: Callable[[Any], Any], like: Tensor | None = None) -> Captu
     recording = _Capturing(like)
     x = Traced(X, recording)
     returned = function(x)
-    body = _result(returned)
+    body = _result(returned, recording)
     if x.node is not X and returned is not x:
         raise FormulaError("It changes its input and returns something else.")
     formula = Formula([X, *recording.tensors], [body])

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from nonlin.formula.errors import FormulaError
+from nonlin.formula import composites
+from nonlin.formula.errors import FormulaError, suggestion
 from nonlin.formula.graph import CONDITIONS, ONE, ZERO, Node, is_nan, where
 from nonlin.formula.primitives import PRIMITIVES, sign
 
@@ -22,18 +23,16 @@ def as_condition(node: Node) -> Node:
 
 
 def _primitive(name: str) -> Callable[..., Node]:
-    return {
+    by_arity: dict[int, Callable[..., Node]] = {
         1: lambda input: Node(name, input),
         2: lambda input, other: Node(name, input, other),
         3: lambda input, low, high: Node(name, input, low, high),
-    }[PRIMITIVES[name].arity]
+    }
+    return by_arity[PRIMITIVES[name].arity]
 
 
-def _clamp(input: Node, min: Node | None = None, max: Node | None = None) -> Node:
-    if min is None and max is None:
-        raise FormulaError("clamp needs min, max or both.")
-    raised = input if min is None else Node("clamp_min", input, min)
-    return raised if max is None else Node("clamp_max", raised, max)
+def _weighted(alpha: Node, node: Node) -> Node:
+    return node if alpha is ONE else alpha * node
 
 
 def _extreme(name: str) -> Callable[..., Node]:
@@ -48,27 +47,20 @@ def _extreme(name: str) -> Callable[..., Node]:
 
 
 def _divide(input: Node, other: Node, rounding_mode: str | None = None) -> Node:
-    if rounding_mode not in (None, "floor", "trunc"):
-        raise FormulaError(f"rounding_mode is 'floor', 'trunc' or None, not {rounding_mode!r}.")
-    return FUNCTIONS[rounding_mode](input / other) if rounding_mode else input / other
+    if rounding_mode not in (None, "trunc"):
+        raise FormulaError(f"rounding_mode is 'trunc' or None here. {_WRITE_FLOOR}")
+    return composites.trunc(input / other) if rounding_mode else input / other
 
 
-def _trunc(u: Node) -> Node:
-    return where(u < 0, -Node("floor", -u), Node("floor", u))
+def _xor(input: Node, other: Node) -> Node:
+    a, b = as_condition(input), as_condition(other)
+    return (a | b) & ~(a & b)
 
 
-def _sinc(u: Node) -> Node:
-    return where(u.equals(0), 1, Node("sin", math.pi * u) / (math.pi * u))
-
-
-def _asin(u: Node) -> Node:
-    root = Node("sqrt", (1 - u) * (1 + u))
-    return Node("with_slopes", Node("atan", u / root), u, 1 / root)
-
-
-def _logaddexp(a: Node, b: Node) -> Node:
-    value = Node("maximum", a, b) + Node("log1pexp", where(a.equals(b), 0, -abs(a - b)))
-    return Node("with_slopes", value, a, Node("sigmoid", a - b), b, Node("sigmoid", b - a))
+def _bitwise_xor(input: Node, other: Node) -> Node:
+    if any(as_number(as_condition(each)) is not each for each in (input, other)):
+        raise FormulaError("^ works on two masks. A power is written **.")
+    return _xor(input, other)
 
 
 def _with_slopes(value: Node, *pairs: Node) -> Node:
@@ -85,8 +77,8 @@ _OPERATORS = CONDITIONS | {"where"}
 
 FUNCTIONS: dict[str, Callable[..., Node]] = {
     **{name: _primitive(name) for name in PRIMITIVES if name not in _OPERATORS},
-    "add": lambda input, other, alpha=ONE: input + alpha * other,
-    "sub": lambda input, other, alpha=ONE: input - alpha * other,
+    "add": lambda input, other, alpha=ONE: input + _weighted(alpha, other),
+    "sub": lambda input, other, alpha=ONE: input - _weighted(alpha, other),
     "rsub": lambda input, other: other - input,
     "div": _divide,
     "pow": lambda input, exponent: input**exponent,
@@ -94,25 +86,30 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
     "reciprocal": lambda input: 1 / input,
     "rsqrt": lambda input: input**-0.5,
     "addcmul": lambda input, tensor1, tensor2, value=ONE: input + value * tensor1 * tensor2,
-    "lerp": lambda input, end, weight: input + weight * (end - input),
+    "addcdiv": lambda input, tensor1, tensor2, value=ONE: input + value * tensor1 / tensor2,
+    "lerp": composites.lerp,
     "exp2": lambda input: 2**input,
     "log2": lambda input: Node("log", input) / math.log(2),
     "log10": lambda input: Node("log", input) / math.log(10),
-    "logit": lambda input: Node("log", input / (1 - input)),
-    "logaddexp": _logaddexp,
+    "logit": composites.logit,
+    "logaddexp": composites.logaddexp,
     "tan": lambda input: Node("sin", input) / Node("cos", input),
-    "asin": _asin,
-    "atanh": lambda input: 0.5 * (Node("log1p", input) - Node("log1p", -input)),
-    "sinc": _sinc,
+    "asin": composites.asin,
+    "acos": composites.acos,
+    "acosh": composites.acosh,
+    "atanh": composites.atanh,
+    "sinc": composites.sinc,
     "ndtr": lambda input: 0.5 * Node("erfc", -math.sqrt(0.5) * input),
     "sign": sign,
+    # The reciprocal tells -0.0 from 0.0.
+    "copysign": lambda input, other: where((other < 0) | (1 / other < 0), -abs(input), abs(input)),
     "heaviside": lambda input, values: where(input.equals(0), values, where(input > 0, 1, 0)),
     "ceil": lambda input: -Node("floor", -input),
-    "trunc": _trunc,
-    "frac": lambda input: input - _trunc(input),
-    "clamp": _clamp,
-    "clamp_min": lambda input, min: _clamp(input, min=min),
-    "clamp_max": lambda input, max: _clamp(input, max=max),
+    "trunc": composites.trunc,
+    "frac": lambda input: input - composites.trunc(input),
+    "clamp": composites.clamp,
+    "clamp_min": lambda input, min: composites.clamp(input, min=min),
+    "clamp_max": lambda input, max: composites.clamp(input, max=max),
     "max": _extreme("maximum"),
     "min": _extreme("minimum"),
     "where": lambda condition, input, other: where(as_condition(condition), input, other),
@@ -129,6 +126,9 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
     "isfinite": lambda input: abs(input) < math.inf,
     "logical_and": lambda input, other: as_condition(input) & as_condition(other),
     "logical_or": lambda input, other: as_condition(input) | as_condition(other),
+    "logical_xor": _xor,
+    "bitwise_xor": _bitwise_xor,
+    "bool": as_condition,
     "logical_not": lambda input: ~as_condition(input),
     "clone": lambda input, **placement: input,
     "zeros_like": _filled(0.0),
@@ -138,6 +138,8 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
 
 _SYNONYMS = {
     "absolute": "abs",
+    "arccos": "acos",
+    "arccosh": "acosh",
     "arcsin": "asin",
     "arcsinh": "asinh",
     "arctan": "atan",
@@ -148,13 +150,16 @@ _SYNONYMS = {
     "clip": "clamp",
     "divide": "div",
     "expit": "sigmoid",
+    "fix": "trunc",
     "greater": "gt",
     "greater_equal": "ge",
     "less": "lt",
     "less_equal": "le",
     "multiply": "mul",
     "negative": "neg",
+    "not_equal": "ne",
     "positive": "clone",
+    "power": "pow",
     "sgn": "sign",
     "subtract": "sub",
     "true_divide": "div",
@@ -163,3 +168,26 @@ FUNCTIONS |= {synonym: FUNCTIONS[name] for synonym, name in _SYNONYMS.items()}
 
 # The catalogue enters its functions here, so F.silu in a formula means nonlin's own definition.
 ACTIVATIONS: dict[str, Callable[..., Any]] = {}
+
+_WRITE_FLOOR = "Write torch.floor(a / b) for a // b, and a - b * torch.floor(a / b) for a % b."
+_ADVICE = {
+    # torch's are exact, which a rounded quotient cannot match at the jumps.
+    **dict.fromkeys(("remainder", "fmod", "floor_divide"), _WRITE_FLOOR),
+    **dict.fromkeys(
+        ("view", "reshape", "unsqueeze", "expand"), "Shape a parameter before you pass it in."
+    ),
+}
+
+
+def check_known(name: str) -> None:
+    """Refuse a name that is neither a known function nor the in-place form of one."""
+    plain = name.removesuffix("_")
+    if plain in FUNCTIONS or plain in ACTIVATIONS:
+        return
+    advice = _ADVICE.get(plain) or (
+        f"{suggestion(name, [*FUNCTIONS, *ACTIVATIONS])} Write it with those listed in "
+        "docs/formulas.md, or apply it outside the formula."
+    )
+    raise FormulaError(
+        f"{name:.60} is not a pointwise operation that nonlin knows. {advice.strip()}"
+    )

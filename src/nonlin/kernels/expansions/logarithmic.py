@@ -17,7 +17,7 @@ from nonlin.kernels.expansions.elements import (
     split,
     with_sign_of,
 )
-from nonlin.kernels.expansions.exponential import WIDE_BIAS, scaled
+from nonlin.kernels.expansions.exponential import WIDE_BIAS, exp, scaled
 
 _ROOT_OF_A_HALF = 0x3F35_04F3
 _LONGEST_PRODUCT = 8
@@ -68,11 +68,15 @@ def power(precision: Precision, base: Node, exponent: Node) -> Node:
         return product if number > 0 else 1 / product
     if number == -0.5:
         return 1 / Node("sqrt", base)
+    if base.number is not None and 0 < base.value < math.inf and base.value != 1:
+        return exp(precision, math.log(base.value) * exponent)
     size = _power_of_size(precision, abs(base), at_most(at_least(exponent, -1e30), 1e30))
+    # The special cases are those of C's pow.
     is_whole = Node("floor", exponent).equals(exponent)
-    is_even = Node("floor", 0.5 * exponent).equals(0.5 * exponent)
-    of_negative = where(is_even, size, where(is_whole, -size, math.nan))
-    return where(exponent.equals(0), 1, where(base < 0, of_negative, size))
+    is_odd = is_whole & ~Node("floor", 0.5 * exponent).equals(0.5 * exponent)
+    is_real = is_whole | ~(base < 0) | base.equals(-math.inf)
+    signed = where(is_odd, with_sign_of(size, base), where(is_real, size, math.nan))
+    return where(exponent.equals(0) | base.equals(1), 1, signed)
 
 
 def _repeated_product(base: Node, count: int) -> Node:

@@ -17,13 +17,15 @@ from nonlin.kernels.expansions.elements import (
 
 # Up to here three float32 terms of π keep the remainder accurate beside every zero.
 _LARGEST_REDUCED = 2.0**17
+_PI_HIGH, _PI_LOW = split(math.pi)
+# The sine of math.pi is what that double lacks of π.
+_PI_TERMS = (_PI_HIGH, single(_PI_LOW), _PI_LOW - single(_PI_LOW) + math.sin(math.pi))
 
 
 def _sine_after(precision: Precision, u: Node, turns: Node, parity: Node) -> Node:
     """sin(u - turns · π), negated where the integer `parity` is odd."""
-    high, low = split(math.pi)
     rest = u
-    for term in (high, single(low), low - single(low)):
+    for term in _PI_TERMS:
         rest = fma(turns, -term, rest)
     sine = precision.times_polynomial(rest, "sin", rest * rest)
     return from_bits(integer("ixor", bits(sine), integer("shl", parity, 31)))
