@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest.mock import MagicMock
 
 import pytest
+import torch
 from hypothesis import settings
 
 # The first call of a formula compiles its kernel, which a deadline would mistake for a hang.
@@ -45,3 +46,8 @@ def timm():
         return importlib.import_module("timm")
     with stand_in_torchvision():
         return importlib.import_module("timm")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -16,10 +16,12 @@ from scipy import special
 TABLE = Path(__file__).parents[1] / "src/nonlin/kernels/expansions/coefficients.py"
 HEADER = '''"""Polynomial coefficients, constant term first. tools/fit_polynomials.py writes this file.
 
-Each name has a fit for float32 results and a shorter one for 16-bit results.
+Each name has its fits from the shortest, which serves 16-bit results, to the most accurate.
 """
 
-COEFFICIENTS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
+# fmt: off
+# ruff: noqa: E501
+COEFFICIENTS: dict[str, tuple[tuple[float, ...], ...]] = {
 '''
 
 HALF_LN2 = 0.3467  # A little beyond, because the reduction itself rounds.
@@ -29,7 +31,7 @@ HALF_LN2 = 0.3467  # A little beyond, because the reduction itself rounds.
 class Fit:
     """`function` on an interval, with its first coefficient exact.
 
-    `degrees` are those of the long and the short fit: of a polynomial, or of a ratio of two.
+    `degrees` are those of each fit, shortest first: of a polynomial, or of a ratio of two.
     `tolerance` is the error in `function` that would move the final result by its own size.
     """
 
@@ -38,7 +40,7 @@ class Fit:
     function: Callable
     interval: tuple[float, float]
     first: float
-    degrees: tuple[tuple[int, int], tuple[int, int]]
+    degrees: tuple[tuple[int, int], ...]
     tolerance: Callable | None = None
 
 
@@ -47,17 +49,17 @@ def erf_exponent(a):
 
 
 FITS = [
-    Fit("exp", "exp(r)", np.exp, (-HALF_LN2, HALF_LN2), 1, ((5, 0), (3, 0))),
-    Fit("expm1", "expm1(r) / r", special.exprel, (-HALF_LN2, HALF_LN2), 1, ((5, 0), (3, 0))),
-    Fit("log", "log1p(f) / f", lambda f: np.log1p(f) / f, (-0.293, 0.415), 1, ((8, 0), (4, 0))),
-    Fit("log1p", "log1p(e) / e", lambda e: np.log1p(e) / e, (0, 1), 1, ((8, 0), (4, 0))),
+    Fit("exp", "exp(r)", np.exp, (-HALF_LN2, HALF_LN2), 1, ((3, 0), (5, 0), (6, 0))),
+    Fit("expm1", "expm1(r) / r", special.exprel, (-HALF_LN2, HALF_LN2), 1, ((3, 0), (5, 0))),
+    Fit("log", "log1p(f) / f", lambda f: np.log1p(f) / f, (-0.293, 0.415), 1, ((4, 0), (8, 0))),
+    Fit("log1p", "log1p(e) / e", lambda e: np.log1p(e) / e, (0, 1), 1, ((4, 0), (8, 0))),
     Fit(
         "sin",
         "sin(r) / r, in r²",
         lambda s: np.sinc(np.sqrt(s) / np.pi),
         (0, 1.58**2),
         1,
-        ((4, 0), (3, 0)),
+        ((3, 0), (4, 0)),
     ),
     Fit(
         "atan",
@@ -65,7 +67,7 @@ FITS = [
         lambda s: np.arctan(np.sqrt(s)) / np.sqrt(s),
         (0, 1),
         1,
-        ((8, 0), (4, 0)),
+        ((4, 0), (8, 0)),
     ),
     Fit(
         "sinh",
@@ -73,7 +75,7 @@ FITS = [
         lambda s: np.sinh(np.sqrt(s)) / np.sqrt(s),
         (0, 1),
         1,
-        ((3, 0), (2, 0)),
+        ((2, 0), (3, 0)),
     ),
     Fit(
         "erf",
@@ -81,10 +83,10 @@ FITS = [
         erf_exponent,
         (0, 4),
         2 / np.sqrt(np.pi),
-        ((8, 0), (4, 0)),
+        ((4, 0), (8, 0)),
         lambda a: special.erf(a) / (a * special.erfc(a)),
     ),
-    Fit("erfc", "erfc(a) · exp(a²)", special.erfcx, (0, 10.1), 1, ((4, 5), (2, 3))),
+    Fit("erfc", "erfc(a) · exp(a²)", special.erfcx, (0, 10.1), 1, ((2, 3), (4, 5))),
 ]
 
 
@@ -109,10 +111,7 @@ def solve(fit, degrees):
 
 
 def entry(name, polynomials):
-    rows = "".join(
-        "        (\n" + "".join(f"            {c:.12g},\n" for c in polynomial) + "        ),\n"
-        for polynomial in polynomials
-    )
+    rows = "".join(f"        ({', '.join(f'{c:.10g}' for c in each)}),\n" for each in polynomials)
     return f'    "{name}": (\n{rows}    ),\n'
 
 
@@ -121,7 +120,8 @@ def main():
     for fit in FITS:
         numerators, denominators, errors = zip(*(solve(fit, d) for d in fit.degrees), strict=True)
         low, high = fit.interval
-        summary = f"{fit.meaning} on [{low:.3g}, {high:.3g}]: {errors[0]:.1e} and {errors[1]:.1e}"
+        within = ", ".join(f"{error:.1e}" for error in errors)
+        summary = f"{fit.meaning} on [{low:.3g}, {high:.3g}], within {within}"
         print(summary)
         text += f"    # {summary}\n" + entry(fit.name, numerators)
         if len(denominators[0]) > 1:

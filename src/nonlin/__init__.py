@@ -3,7 +3,10 @@
 from nonlin import nn
 from nonlin.activations.activation import Activation, activation
 from nonlin.activations.exponential import celu, elu, selu, xielu
+from nonlin.activations.gated import bilinear, clamped_swiglu, geglu, glu, maxout, reglu, swiglu
+from nonlin.activations.norms import layer_norm, rms_norm
 from nonlin.activations.others import hardshrink, identity, snake, softshrink, tanhshrink
+from nonlin.activations.random import alpha_dropout, dropout, stochastic_gate
 from nonlin.activations.rectifiers import (
     leaky_relu,
     prelu,
@@ -40,6 +43,7 @@ from nonlin.activations.self_gated import (
     silu,
     swish,
 )
+from nonlin.activations.softmaxes import log_softmax, softmax
 from nonlin.formula import FormulaError
 from nonlin.models import accelerate, restore
 
@@ -48,12 +52,18 @@ __all__ = [
     "FormulaError",
     "accelerate",
     "activation",
+    "alpha_dropout",
+    "bilinear",
     "celu",
+    "clamped_swiglu",
+    "dropout",
     "elu",
+    "geglu",
     "gelu",
     "gelu_10",
     "gelu_tanh",
     "get",
+    "glu",
     "hard_mish",
     "hardshrink",
     "hardsigmoid",
@@ -61,22 +71,28 @@ __all__ = [
     "hardtanh",
     "identity",
     "laplace",
+    "layer_norm",
     "leaky_relu",
+    "log_softmax",
     "logsigmoid",
+    "maxout",
     "mish",
     "names",
     "nn",
     "prelu",
     "quick_gelu",
+    "reglu",
     "relu",
     "relu2",
     "relu6",
     "restore",
+    "rms_norm",
     "rrelu",
     "selu",
     "sigmoid",
     "silu",
     "snake",
+    "softmax",
     "softplus",
     "softshrink",
     "softsign",
@@ -85,6 +101,8 @@ __all__ = [
     "sqrtsoftplus",
     "squareplus",
     "step",
+    "stochastic_gate",
+    "swiglu",
     "swish",
     "tanh",
     "tanhshrink",

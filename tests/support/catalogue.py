@@ -131,7 +131,7 @@ OTHER_CASES = [
     Case("softplus", {"beta": -0.5, "threshold": 1.0}, kinks=(-2,)),
     Case("squareplus", {"b": 0.3}),
     Case("elu", {"alpha": 0.3}, kinks=(0,)),
-    Case("celu", {"alpha": 0.3}, kinks=(0,)),
+    Case("celu", {"alpha": 0.3}),
     Case("xielu", {"alpha_p": 0.3, "alpha_n": 1.5, "beta": 0.25}, kinks=(-1e-6, 0)),
     Case("gelu", {"approximate": "tanh"}),
     Case("swish", {"beta": 0.3}),

@@ -14,12 +14,14 @@ from torch import Tensor
 from nonlin.activations import accuracy, arrays
 from nonlin.activations.definition import Definition, Forms
 from nonlin.activations.module import ActivationModule
+from nonlin.activations.packing import Layout, halves
 from nonlin.formula import Formula, FormulaError
 from nonlin.formula.errors import suggestion
 from nonlin.formula.graph import substitute
 from nonlin.formula.traced import Traced
 from nonlin.formula.writing import write_number
-from nonlin.ops import pointwise
+from nonlin.ops import pointwise, uses_kernel
+from nonlin.ops.packed import pointwise_packed
 
 P = ParamSpec("P")
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -47,15 +49,16 @@ class Activation(Generic[P]):
         self._usual_choice = tuple(choices[0] for choices in self.options.values())
         self._usual_values = list(self.defaults.values())
         usual = definition.folded.get(self._usual_choice)
-        self._usual = usual.value if usual else None
+        # The formula of the input alone, with every default folded in, if all have one.
+        self.usual_formula = usual.value if usual else None
 
     @overload
     def __call__(self, input: Array, *args: P.args, **kwargs: P.kwargs) -> Array: ...
     @overload
     def __call__(self, input: Array, *args: Any, inplace: bool, **kwargs: Any) -> Array: ...
     def __call__(self, input: Any, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
-        if not args and not kwargs and type(input) is Tensor and self._usual is not None:
-            return pointwise(self._usual, input, inplace=inplace)
+        if not args and not kwargs and type(input) is Tensor and self.usual_formula is not None:
+            return pointwise(self.usual_formula, input, inplace=inplace)
         forms, values, positional_inplace = self._bind(args, kwargs)
         return self._apply(forms.value, input, values, inplace or positional_inplace)
 
@@ -63,6 +66,41 @@ class Activation(Generic[P]):
         """The slope at each element of the input, itself differentiable."""
         forms, values, inplace = self._bind(args, kwargs)
         return self._apply(forms.slope, input, values, inplace)
+
+    def gated(
+        self,
+        gate: Array,
+        up: Array | None = None,
+        *args: Any,
+        layout: Layout | None = None,
+        dim: int = -1,
+        **kwargs: Any,
+    ) -> Array:
+        """activation(gate) · up, in one pass.
+
+        Without `up`, `gate` holds both along `dim`, and `layout` says where the activated half
+        is: "first", "second", or "interleaved" at the even positions.
+        """
+        cut = halves(gate, up, layout, dim)
+        tensors: list[Any] = [gate] if up is None else [gate, up]
+        bound = self.bound(*args, **kwargs) if uses_kernel(*tensors) else None
+        if bound is None:
+            first, second = tensors if cut is None else cut(tensors[0])
+            return self(first, *args, **kwargs) * second
+        formula, values = bound
+        if cut is None:
+            return pointwise(formula.gated(), gate, *values, up)  # type: ignore[return-value]
+        return pointwise_packed(formula.gated(), tensors[0], cut, *values)  # type: ignore[return-value]
+
+    def bound(self, *args: Any, **kwargs: Any) -> tuple[Formula, list[Any]] | None:
+        """The formula for these arguments and its parameters' values, to fuse with more.
+
+        None if a call does more than apply a kernel.
+        """
+        if not args and not kwargs and self.usual_formula is not None:
+            return self.usual_formula, []
+        forms, values, inplace = self._bind(args, kwargs)
+        return (forms.value, values) if not inplace and uses_kernel(*values) else None
 
     def module(
         self,

@@ -1,5 +1,7 @@
 """Exponential linear units."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,14 @@ def celu(x: Tensor, alpha: Value = 1.0) -> Tensor:
     return torch.where(x > 0, x, alpha * torch.expm1(x / alpha))
 
 
+def _bend(x: Tensor) -> Tensor:
+    """(exp(x) - 1 - x) / x², by its series, for |x| up to 1/2."""
+    total = x / math.factorial(12)
+    for power in range(11, 2, -1):
+        total = (total + 1 / math.factorial(power)) * x
+    return total + 1 / 2
+
+
 @built_in()
 def xielu(
     x: Tensor, alpha_p: Value = 0.8, alpha_n: Value = 0.8, beta: Value = 0.5, eps: Value = -1e-6
@@ -39,5 +49,8 @@ def xielu(
 
     Huang and Schlag (2024).
     """
-    negative = alpha_n * torch.expm1(torch.minimum(x, eps)) + (beta - alpha_n) * x  # type: ignore[arg-type]
+    far = alpha_n * torch.expm1(torch.minimum(x, eps)) + (beta - alpha_n) * x  # type: ignore[arg-type]
+    # The two terms of `far` cancel near 0, where a learned αₙ can put a zero of the function.
+    near = x * (alpha_n * x * _bend(x) + beta)
+    negative = torch.where((x > -0.5) & (x < eps), near, far)
     return torch.where(x > 0, x * (alpha_p * x + beta), negative)

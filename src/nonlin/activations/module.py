@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from nonlin.activations.packing import Layout, halves
+
 if TYPE_CHECKING:
     from nonlin.activations.activation import Activation
+    from nonlin.formula import Formula
 
 
 class ActivationModule(torch.nn.Module):
@@ -62,10 +65,26 @@ class ActivationModule(torch.nn.Module):
             setattr(self, name, value)
 
     def forward(self, input: Tensor) -> Tensor:
+        return self.activation(input, inplace=self.inplace, **self._values(input))
+
+    def gated(
+        self, gate: Tensor, up: Tensor | None = None, layout: Layout | None = None, dim: int = -1
+    ) -> Tensor:
+        """As `Activation.gated`, with this module's values."""
+        cut = halves(gate, up, layout, dim)
+        if cut is not None and any(_is_per_channel(getattr(self, name)) for name in self._names):
+            return self.gated(*cut(gate))  # The channels are those of a half.
+        return self.activation.gated(gate, up, layout=layout, dim=dim, **self._values(gate))
+
+    def bound(self, input: Tensor) -> tuple[Formula, list[Any]] | None:
+        """As `Activation.bound`, with this module's values."""
+        return self.activation.bound(**self._values(input))
+
+    def _values(self, input: Tensor) -> dict[str, Any]:
         values = {name: _along(getattr(self, name), input, self.dim) for name in self._names}
         if "training" in self.activation.options:
             values["training"] = self.training
-        return self.activation(input, inplace=self.inplace, **values)
+        return values
 
     def extra_repr(self) -> str:
         parts = [self.activation.name] if type(self) is ActivationModule else []

@@ -41,6 +41,9 @@ class _PerChannel(BuiltIn[P]):
             input, weight = _autocast(input), _autocast(weight)
         return super()._apply(formula, input, [weight], inplace)
 
+    def bound(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
 
 @torch.fx.wrap
 def _along_channels(weight: Tensor, input: Any) -> Tensor:
@@ -83,6 +86,9 @@ class _RandomInTraining(BuiltIn[P]):
             raise TypeError("rrelu draws random slopes in training, for which it needs a tensor.")
         lower, upper = values or self._usual_values
         return F.rrelu(input, lower, upper, True, inplace or positional_inplace)
+
+    def bound(self, *args: Any, **kwargs: Any) -> None:
+        return None
 
 
 @built_in(

@@ -48,7 +48,14 @@ def quick_gelu(x: Tensor) -> Tensor:
     return swish(x, 1.702)
 
 
-@built_in()
+def _mish_slope(x: Tensor) -> Tensor:
+    """Over one denominator, so that it keeps its accuracy where it crosses zero."""
+    x = x.clamp(-800, 21)  # Beyond, the slope is 0 and 1.
+    e = torch.exp(x)
+    return e * (((e + 4) * e + (4 * x + 6)) * e + (4 * x + 4)) / (e * (e + 2) + 2) ** 2
+
+
+@built_in(derivative=_mish_slope)
 def mish(x: Tensor) -> Tensor:
     """x tanh(softplus(x)). Misra (2019)."""
     return x * torch.tanh(softplus(x))

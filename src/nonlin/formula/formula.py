@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 from weakref import WeakValueDictionary
 
 from nonlin.formula.calculus import derivative
 from nonlin.formula.errors import FormulaError
-from nonlin.formula.graph import Node, is_nan, variables, walk, where
+from nonlin.formula.graph import REDUCTIONS, Node, is_nan, variables, walk, where
 from nonlin.formula.primitives import times
 from nonlin.formula.rewrites import stabilise
 from nonlin.formula.writing import write
@@ -18,6 +18,7 @@ from nonlin.formula.writing import write
 MAX_OPERATIONS = 500
 
 X = Node("input", value="x")
+UP = Node("input", value="up")
 
 
 def finished(body: Node) -> Node:
@@ -38,7 +39,7 @@ class Formula:
     to the shape and dtype of the variable with index `targets[i]`.
     """
 
-    _interned: WeakValueDictionary[object, Formula] = WeakValueDictionary()
+    _interned: ClassVar[WeakValueDictionary[object, Formula]] = WeakValueDictionary()
     _serials = itertools.count()
 
     variables: tuple[Node, ...]
@@ -99,6 +100,22 @@ class Formula:
         """For each variable, whether any output depends on it."""
         used = variables(*self.outputs)
         return tuple(variable in used for variable in self.variables)
+
+    @cached_property
+    def reduces(self) -> bool:
+        """Whether it sums or takes a maximum along the last dimension."""
+        return any(node.op in REDUCTIONS for node in walk(self.outputs))
+
+    @cached_property
+    def noise(self) -> Node | None:
+        """Its source of a uniform random number for each element, if it has one."""
+        return next((node for node in walk(self.outputs) if node.op == "noise"), None)
+
+    def gated(self) -> Formula:
+        """This formula times one more input."""
+        if "gated" not in self.cache:
+            self.cache["gated"] = Formula([*self.variables, UP], [self.body * UP])
+        return self.cache["gated"]
 
     def slope(self) -> Formula:
         """The derivative along the first variable, with NaN for NaN."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 Operand: TypeAlias = "Node | float"
 
 COMPARISONS = frozenset({"lt", "le", "eq"})
 CONDITIONS = COMPARISONS | {"and", "or", "not"}
+REDUCTIONS = frozenset({"row_sum", "row_max"})
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Node, Operand], Node]:
@@ -25,7 +26,7 @@ class Node:
 
     __slots__ = ("__weakref__", "args", "op", "value")
     __match_args__ = ("op", "args")
-    _interned: WeakValueDictionary[object, Node] = WeakValueDictionary()
+    _interned: ClassVar[WeakValueDictionary[object, Node]] = WeakValueDictionary()
 
     op: str
     args: tuple[Node, ...]

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nonlin.formula.graph import ONE, ZERO, Node, where
+from nonlin.formula.graph import CONDITIONS, ONE, ZERO, Node, where
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _choice(condition: Node, a: Node, b: Node) -> Node:
 
 
 def sign(u: Node) -> Node:
-    return where(u > 0, 1, where(u < 0, -1, 0))
+    return Node("sign", u)
 
 
 def _unary(in_torch: Callable[[Tensor], Tensor], slope: Callable[[Node, Node], Node]) -> Primitive:
@@ -92,6 +92,12 @@ def _bell(u: Tensor) -> Tensor:
 def _sigmoid(u: Node) -> Node:
     return Node("sigmoid", u)
 
+
+# These only compare values and pick among them.
+SELECTIONS = CONDITIONS | {
+    *("where", "relu", "confine", "clamp_min", "clamp_max", "maximum", "minimum"),
+    *("abs", "neg", "float", "narrow", "detach"),
+}
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
@@ -144,6 +150,7 @@ PRIMITIVES: dict[str, Primitive] = {
         3,
     ),
     "where": Primitive(torch.where, lambda y, c, a, b, dc, da, db: _choice(c, da, db), 3),
+    "sign": _flat(torch.sgn),
     "floor": _flat(torch.floor),
     "round": _flat(torch.round),
     "detach": _flat(torch.detach),

@@ -10,7 +10,7 @@ Range = tuple[float, float]
 _ANY: Range = (-math.inf, math.inf)
 
 _FIXED: dict[str, Range] = {
-    **dict.fromkeys(("sin", "cos", "tanh", "erf"), (-1, 1)),
+    **dict.fromkeys(("sin", "cos", "tanh", "erf", "sign"), (-1, 1)),
     **dict.fromkeys(("sigmoid", "bell", "gauss", "mish_gate", "mish_slope"), (0, 1)),
     "erfc": (0, 2),
     "cosh": (1, math.inf),

@@ -6,12 +6,18 @@ unless the formula magnifies them or decides something by them.
 
 from collections.abc import Iterable
 
-from nonlin.formula.graph import COMPARISONS, Node, rebuild
+from nonlin.formula.graph import COMPARISONS, Node, rebuild, walk
+from nonlin.formula.primitives import SELECTIONS
 from nonlin.formula.ranges import ranges, smallest_size
 from nonlin.kernels.expansions.elements import bits, integer
 
 _SAFELY_NORMAL = 1e-30
 _HARMLESS_FACTOR = 1e3
+
+
+def does_arithmetic(roots: Iterable[Node]) -> bool:
+    """Comparing and selecting are as fast on subnormal numbers as on any."""
+    return any(node.args and node.op not in SELECTIONS for node in walk(roots))
 
 
 def may_flush(roots: Iterable[Node]) -> bool:

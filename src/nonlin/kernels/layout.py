@@ -1,13 +1,15 @@
 """Any shapes and strides as rows of columns, and what a kernel has to know about them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
 Strides = tuple[int, ...]
+# A size, and each operand's stride.
+Axis = tuple[int, Strides]
 
 # Along a shorter row, vectors would be mostly empty.
 _SHORTEST_ROW = 12
@@ -52,6 +54,10 @@ class Access:
     # An output that is summed, into one number for each row of a tile or each of its columns.
     sums: Literal["rows", "columns"] | None = None
 
+    @classmethod
+    def of(cls, dtype: torch.dtype | None, strides: Strides) -> "Access":
+        return cls(dtype, 0 if dtype is None else strides[-1] if strides[-1] <= 2 else None)
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -69,19 +75,39 @@ def broadcast_strides(shape: Sequence[int], own: Sequence[int], strides: Sequenc
     return padding + tuple(s if size != 1 else 0 for size, s in zip(own, strides, strict=True))
 
 
+def arrange_rows(shape: Sequence[int], strides: Sequence[Strides]) -> Layout:
+    """Keep the last axis as the columns, and merge the others where they allow it."""
+    return _layout([*_merged(shape, strides, range(len(shape) - 1)), _axis(shape, strides, -1)])
+
+
+def arrange_in_order(shape: Sequence[int], strides: Sequence[Strides]) -> Layout:
+    """Keep the axes in order, so that row · columns + column is an element's flat index."""
+    return _layout(_merged(shape, strides, range(len(shape))) or [(1, (1,) * len(strides))])
+
+
 def arrange(shape: Sequence[int], strides: Sequence[Strides], leader: Strides) -> Layout:
     """Order the axes as `leader` lies in memory, and merge those that all operands let merge."""
-    order = sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda a: -leader[a])
-    axes: list[tuple[int, Strides]] = []
-    for axis in order:
-        size, steps = shape[axis], tuple(operand[axis] for operand in strides)
-        if axes and axes[-1][1] == tuple(step * size for step in steps):
-            size *= axes.pop()[0]
-        axes.append((size, steps))
-    if not axes:
-        axes = [(1, (1,) * len(strides))]
+    order = sorted(range(len(shape)), key=lambda axis: -leader[axis])
+    axes = _merged(shape, strides, order) or [(1, (1,) * len(strides))]
     longest = max(axes, key=lambda axis: axis[0])
     if axes[-1][0] < _SHORTEST_ROW <= longest[0]:
         axes.append(axes.pop(axes.index(longest)))
-    sizes, columns = zip(*axes, strict=True)
-    return Layout(sizes, tuple(zip(*columns, strict=True)))
+    return _layout(axes)
+
+
+def _axis(shape: Sequence[int], strides: Sequence[Strides], index: int) -> Axis:
+    return shape[index], tuple(operand[index] for operand in strides)
+
+
+def _merged(shape: Sequence[int], strides: Sequence[Strides], order: Iterable[int]) -> list[Axis]:
+    axes: list[Axis] = []
+    for size, steps in (_axis(shape, strides, index) for index in order if shape[index] != 1):
+        if axes and axes[-1][1] == tuple(step * size for step in steps):
+            size *= axes.pop()[0]
+        axes.append((size, steps))
+    return axes
+
+
+def _layout(axes: Sequence[Axis]) -> Layout:
+    sizes, steps = zip(*axes, strict=True)
+    return Layout(sizes, tuple(zip(*steps, strict=True)))

@@ -4,14 +4,18 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+import torch
+
 from nonlin.formula import Formula
-from nonlin.formula.graph import Node, walk
+from nonlin.formula.graph import REDUCTIONS, Node, walk
+from nonlin.formula.primitives import SELECTIONS
 from nonlin.kernels.expansions import EXPANSIONS, expand
-from nonlin.kernels.expansions.elements import Precision, fma
-from nonlin.kernels.flushing import may_flush, with_exact_signs
+from nonlin.kernels.expansions.elements import Grade, Precision, fma
+from nonlin.kernels.flushing import does_arithmetic, may_flush, with_exact_signs
+from nonlin.kernels.layout import Variant
 from nonlin.kernels.preparation import prepare
 
-_EXACT = frozenset({"relu", "confine", "maximum", "minimum", "clamp_min", "clamp_max", "detach"})
+_EXACT = SELECTIONS | {"sign", "noise"}
 
 
 @dataclass(frozen=True)
@@ -25,17 +29,28 @@ class Program:
 
 
 def lower(
-    formula: Formula, sixteen_bit: bool, can_flush: bool, native: Collection[str] = ()
+    formula: Formula, variant: Variant, can_flush: bool, native: Collection[str] = ()
 ) -> Program:
-    """Lower for results of 16 or of 32 bits. The back end keeps its `native` primitives."""
-    outputs = prepare(formula, sixteen_bit)
-    tails_matter = not may_flush(outputs)
-    flushes = can_flush and not tails_matter
-    short = sixteen_bit and not _may_cancel(outputs)
+    """Lower for one variant of the kernel. The back end keeps its `native` primitives."""
+    outputs = prepare(formula, sixteen_bit=variant.dtype != torch.float32)
+    # Against a row's sum, subnormal terms count for nothing.
+    tails_matter = not formula.reduces and not may_flush(outputs)
+    flushes = can_flush and not tails_matter and does_arithmetic(outputs)
+    precision = Precision(_grade(outputs, variant), tails_matter)
     if flushes:
         outputs = with_exact_signs(outputs)
-    outputs = expand(outputs, Precision(short, tails_matter), native)
+    outputs = expand(outputs, precision, native)
     return Program(formula.variables, _fuse(outputs), flushes)
+
+
+def _grade(outputs: tuple[Node, ...], variant: Variant) -> Grade:
+    if any(node.op in REDUCTIONS for node in walk(outputs)):
+        return Grade.SINGLE
+    if _may_cancel(outputs):
+        return Grade.FINE
+    is_wide = any(output.dtype == torch.float32 for output in variant.outputs)
+    crosses_zero = any(node.op == "gate_slope" for node in walk(outputs))
+    return Grade.SINGLE if is_wide or crosses_zero else Grade.SHORT
 
 
 def _may_cancel(roots: Iterable[Node]) -> bool:
@@ -43,7 +58,7 @@ def _may_cancel(roots: Iterable[Node]) -> bool:
     approximate = set()
     for node in walk(roots):
         inherits = not approximate.isdisjoint(node.args)
-        if inherits and node.op in ("add", "sub", "row_sum"):
+        if inherits and node.op in ("add", "sub"):
             return True
         if inherits or (node.op in EXPANSIONS and node.op not in _EXACT and not _is_product(node)):
             approximate.add(node)

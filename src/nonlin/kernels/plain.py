@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nonlin.formula import Formula
 from nonlin.formula.graph import COMPARISONS, Node, variables, walk
-from nonlin.formula.primitives import PRIMITIVES
+from nonlin.formula.primitives import PRIMITIVES, SELECTIONS
 from nonlin.kernels.preparation import prepare
 
 # An operation, the positions of its arguments, and its number if it is a constant.
@@ -20,14 +20,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 
-_IN_TORCH = {name: primitive.in_torch for name, primitive in PRIMITIVES.items()}
+
+def _gate_slope(u: Tensor, k: Tensor) -> Tensor:
+    rising, falling = torch.sigmoid(u), torch.sigmoid(-u)
+    return rising * torch.where(rising * falling == 0, 1, 1 + k * falling)
+
+
+_IN_TORCH = {name: each.in_torch for name, each in PRIMITIVES.items()} | {"gate_slope": _gate_slope}
 # The positions in which these take a Python number, beside a tensor in another.
 _TAKES_NUMBERS = {
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", *COMPARISONS), (0, 1)),
     **dict.fromkeys(("clamp_min", "clamp_max"), (1,)),
     "where": (1, 2),
 }
-_SELECTIONS = frozenset({"relu", "confine", "where", "float", "and", "or", "not", *COMPARISONS})
 
 
 def constant_to_compiler(function: Function) -> Function:
@@ -82,7 +87,7 @@ def only_selects(key: str) -> bool:
     """Whether the formula picks among its variables and whole numbers, so integers stay such."""
     nodes = walk(Formula.by_key(key).outputs)
     return all(
-        node.op in _SELECTIONS if node.args else float(node.number or 0).is_integer()
+        node.op in SELECTIONS if node.args else float(node.number or 0).is_integer()
         for node in nodes
     )
 
@@ -118,12 +123,16 @@ def _record(formula: Formula, narrow: bool) -> tuple[Step, ...]:
     return tuple(steps)
 
 
+def _are_numbers(nodes: Sequence[Node]) -> bool:
+    return all(node.number is not None for node in nodes)
+
+
 def _with_tensors(node: Node) -> tuple[Node, ...]:
     """The arguments, with a constant made a tensor where torch takes no number for it."""
-    if node.op == "tensor":
+    if node.op == "tensor" or (node.op == "confine" and _are_numbers(node.args[1:])):
         return node.args
     allowed = _TAKES_NUMBERS.get(node.op, ())
-    if all(node.args[position].number is not None for position in allowed) and len(allowed) > 1:
+    if len(allowed) > 1 and _are_numbers([node.args[position] for position in allowed]):
         allowed = ()
     return tuple(
         Node("tensor", arg) if arg.number is not None and position not in allowed else arg

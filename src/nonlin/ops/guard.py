@@ -1,12 +1,16 @@
 """Whether a kernel may touch these tensors now. torch's private names are kept to this file."""
 
 import functools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import _C, Tensor
+from torch import _C, Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.nn.modules import module as torch_module
 
 from nonlin.kernels import cpu
 
@@ -83,3 +87,86 @@ def is_surely_writable(tensor: Tensor) -> bool:
         return not tensor.is_leaf
     is_ordinary_view = _C._autograd._get_creation_meta(tensor) == _C._autograd.CreationMeta.DEFAULT
     return is_ordinary_view and not tensor._base.is_leaf
+
+
+def records(values: Iterable[Any]) -> bool:
+    """Whether autograd has to record an operation on these tensors and floats."""
+    if is_grad_enabled():
+        for value in values:
+            if type(value) is not float and value.requires_grad:
+                return True
+    return False
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs anything besides its class's forward."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in vars(module)
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def age_of(node: Any) -> int:
+    """An autograd node's place in the order in which its thread made them."""
+    return node._sequence_nr()
+
+
+def saved_slots(node: Any) -> Iterator[Any]:
+    """Each tensor that an autograd node has saved, with its `data` and `register_hooks`."""
+    for name in _slot_names(type(node)):
+        slots = getattr(node, name)
+        yield from (s for s in (slots if isinstance(slots, tuple) else [slots]) if s is not None)
+
+
+@functools.cache
+def _slot_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_result(node: Any) -> Tensor | None:
+    """The output of one of torch's operations, if its node has saved that."""
+    return getattr(node, "_saved_result", None)
+
+
+def has_hooks(slot: Any) -> bool:
+    return slot.unpack_hook is not None
+
+
+@functools.cache
+def can_hook_saved_tensors() -> bool:
+    """Whether this torch still has the private names above. Without them, nothing is released."""
+    with ThreadPoolExecutor(1) as elsewhere:  # A new thread has none of the caller's modes.
+        test = elsewhere.submit(_hooks_work)
+    return test.exception() is None and test.result()
+
+
+def _hooks_work() -> bool:
+    x = torch.ones(1, dtype=torch.float32, requires_grad=True)
+    y = x.sin()
+    (slot,) = saved_slots(y.grad_fn)
+    was_plain = not has_hooks(slot) and slot.data is x and age_of(y.grad_fn) >= 0
+    slot.register_hooks(lambda _: None, lambda _: torch.zeros_like(x))
+    return was_plain and has_hooks(slot) and y.grad_fn._saved_self.item() == 0  # type: ignore[union-attr]
+
+
+@contextmanager
+def plain_execution() -> Iterator[None]:
+    """No tracer or transform sees the body. Recomputing a saved tensor is no part of a graph."""
+    with torch.no_grad(), _C._DisableFuncTorch(), _C._DisableTorchDispatch():
+        yield

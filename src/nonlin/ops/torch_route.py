@@ -52,7 +52,8 @@ def gradients(
 ) -> list[Tensor | None]:
     """The gradient of each wanted value, and None for the others."""
     found: list[Tensor | None] = []
-    for index, value in enumerate(values):
+    for index in range(len(wanted)):
+        value = values[index]
         if wanted[index]:
             terms = _differentiable(_gradient_key(key, index), dtype, (*values, incoming))
             total = terms if terms.shape == value.shape else terms.sum_to_size(value.shape)
@@ -89,6 +90,21 @@ class _Symbolic(torch.autograd.Function):
 
 class _SymbolicBothWays(_Symbolic):
     """With forward mode, which torch.compile cannot trace."""
+
+    generate_vmap_rule = False  # The generated rule would run `jvp` where unpack_dual cannot.
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], key: str, dtype: torch.dtype, *values: Any
+    ) -> tuple[Tensor, int]:
+        """With the batch first and every rank equal, the formula broadcasts as it stands."""
+        pairs = list(zip(values, in_dims[2:], strict=True))
+        rank = max(v.ndim - (dim is not None) for v, dim in pairs if isinstance(v, Tensor))
+        aligned = [
+            v if dim is None else v.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - v.ndim))]
+            for v, dim in pairs
+        ]
+        return _differentiable(key, dtype, aligned), 0
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from nonlin.formula import Formula
 from nonlin.kernels.cpu.pages import WORTH_HUGE_PAGES, ask_for_huge_pages
 from nonlin.kernels.cpu.target import host
@@ -17,11 +19,11 @@ _TILE_ELEMENTS = 8192
 _VECTOR_MULTIPLE = 64
 
 
-def tile(layout: Layout, sums_columns: bool) -> Tiling:
+def tile(layout: Layout, whole_rows: bool, sums_columns: bool) -> Tiling:
     """Tiles that stay in the cache, in a number that threads can share evenly."""
     is_gathered = any(strides[-1] > 2 for strides in layout.strides)
     longest = 1024 if is_gathered or sums_columns else _TILE_ELEMENTS
-    pieces = 1 << (math.ceil(layout.columns / longest) - 1).bit_length()
+    pieces = 1 if whole_rows else 1 << (math.ceil(layout.columns / longest) - 1).bit_length()
     columns = math.ceil(layout.columns / pieces / _VECTOR_MULTIPLE) * _VECTOR_MULTIPLE
     rows = max(1, _TILE_ELEMENTS // min(columns, layout.columns))
     if sums_columns:  # Fewer lines of sums are left to add, and none grows long enough to drift.
@@ -30,7 +32,7 @@ def tile(layout: Layout, sums_columns: bool) -> Tiling:
 
 
 def bind(
-    formula: Formula, variant: Variant, layout: Layout, tiling: Tiling
+    formula: Formula, variant: Variant, layout: Layout, tiling: Tiling, device: torch.device
 ) -> Callable[[Sequence[Any]], None]:
     """A function that runs the kernel on operands, inputs then outputs, that have this layout."""
     entry = _compiled(formula, variant)

@@ -1,11 +1,11 @@
 """A formula's whole kernel: each task is a tile, and each of its rows is found by its strides."""
 
-import torch
 from llvmlite import ir
 
 from nonlin.formula import Formula
-from nonlin.kernels.cpu.builder import F64, POINTER, Builder, Value
-from nonlin.kernels.cpu.row import Row
+from nonlin.formula.graph import walk
+from nonlin.kernels.cpu.builder import F64, POINTER, VOID, Builder, Value
+from nonlin.kernels.cpu.row import Row, Span
 from nonlin.kernels.cpu.storage import ELEMENTS, Stream
 from nonlin.kernels.cpu.target import Target
 from nonlin.kernels.cpu.tasks import worker
@@ -15,8 +15,9 @@ from nonlin.kernels.lowering import lower
 
 def build(formula: Formula, variant: Variant, target: Target) -> ir.Module:
     """The kernel. It reads its words in the order in which `binding.bind` writes them."""
-    program = lower(formula, sixteen_bit=variant.dtype != torch.float32, can_flush=True)
+    program = lower(formula, variant, can_flush=True)
     accesses = (*variant.inputs, *variant.outputs)
+    keeps = any(node.op == "kept" for node in walk(program.outputs))
     module = ir.Module()
     with worker(module, target, program.flushes) as work:
         builder = work.builder
@@ -27,6 +28,9 @@ def build(formula: Formula, variant: Variant, target: Target) -> ir.Module:
         bases = [
             work.next_word(POINTER) if each.dtype else work.next_address() for each in accesses
         ]
+
+        # Room for one row's worth of a value that a later sweep needs again.
+        scratch = builder.invoke("malloc", POINTER, builder.times(columns, 4)) if keeps else None
 
         with builder.loop(work.first, work.stop) as task:
             row_tile = builder.udiv(task.index, column_tiles)
@@ -46,7 +50,11 @@ def build(formula: Formula, variant: Variant, target: Target) -> ir.Module:
                     for index, step in zip(place, steps, strict=True):
                         offset = builder.add(offset, builder.mul(index, step))
                     streams.append(_stream(builder, access, base, offset, steps[-1]))
-                Row(builder, program, variant, streams, count, target.lanes).emit()
+                position = builder.add(builder.mul(row.index, columns), first_column)
+                span = Span(streams, count, position, scratch)
+                Row(builder, program, variant, span, target.lanes).emit()
+        if keeps:
+            builder.invoke("free", VOID, scratch)
     return module
 
 

@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from nonlin.formula.graph import Node
 from nonlin.kernels.cpu.builder import F32, I32, Builder, Value, filled, retyped
-from nonlin.kernels.cpu.storage import narrow, widen
+from nonlin.kernels.cpu.storage import ELEMENTS, narrow, widen
 
 _INSTRUCTIONS = {
     "add": "fadd",
@@ -50,13 +50,14 @@ def emit(builder: Builder, node: Node, args: list[Value], lanes: int, result: ir
         case "ilt":
             return builder.icmp_signed("<", *args)
         case "narrow":
-            return widen(builder, narrow(builder, args[0], result))
+            element = ELEMENTS[node.value] if node.value else result
+            return widen(builder, narrow(builder, args[0], element))
+        case "kept":
+            return args[0]
     raise NotImplementedError(f"{op} has neither an expansion nor an instruction")
 
 
-def from_library_where(
-    builder: Builder, name: str, parts: list[tuple[Value, Value, Value]]
-) -> list[Value]:
+def from_library_where(builder: Builder, name: str, parts: list[list[Value]]) -> list[Value]:
     """For each (condition, u, usual): the C library's function of u where the condition holds.
 
     That is rare, so the calls are a loop over memory, out of the way of the usual path.

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Collection, Iterable
 
 from nonlin.formula.graph import Node, rebuild
-from nonlin.kernels.expansions import exponential, gaussian, logarithmic, trigonometric
-from nonlin.kernels.expansions.elements import Precision, at_least, at_most, larger, smaller
+from nonlin.kernels.expansions import exponential, gaussian, logarithmic, random, trigonometric
+from nonlin.kernels.expansions.elements import Precision, at_least, at_most, larger, sign, smaller
 
 EXPANSIONS: dict[str, Callable[..., Node]] = {
     "exp": exponential.exp,
+    "decay": exponential.decay,
     "expm1": exponential.expm1,
     "sigmoid": exponential.sigmoid,
     "bell": exponential.bell,
+    "gate_slope": exponential.gate_slope,
     "tanh": exponential.tanh,
     "sinh": exponential.sinh,
     "cosh": exponential.cosh,
@@ -27,6 +29,8 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "atan": trigonometric.atan,
+    "noise": lambda _, *seeds: random.noise(*seeds),
+    "sign": lambda _, u: sign(u),
     "relu": lambda _, u: at_least(u, 0),
     "confine": lambda _, u, low, high: at_most(at_least(u, low), high),
     **dict.fromkeys(("maximum", "clamp_min"), lambda _, a, b: larger(a, b)),

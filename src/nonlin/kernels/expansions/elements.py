@@ -3,6 +3,7 @@
 import math
 import struct
 from dataclasses import dataclass
+from enum import IntEnum
 
 from nonlin.formula.graph import Node, Operand, constant, is_nan, where
 from nonlin.formula.rewrites import split_factor
@@ -16,23 +17,35 @@ MANTISSA_BITS = 23
 ROUNDER = 1.5 * 2**MANTISSA_BITS
 
 
+class Grade(IntEnum):
+    SHORT = 0  # To 2^-13, for a 16-bit result.
+    SINGLE = 1  # To an ulp or two of float32.
+    FINE = 2  # To its rounding, for the terms of a sum that may cancel.
+
+
 @dataclass(frozen=True)
 class Precision:
     """How much an expansion has to get right."""
 
-    # Enough for a 16-bit result, to 2^-13, in place of float32's last bits.
-    short: bool = False
+    grade: Grade = Grade.SINGLE
     # Whether tails that are too small for a normal number still matter.
     subnormals: bool = False
 
+    @property
+    def short(self) -> bool:
+        return self.grade == Grade.SHORT
+
+    def _terms(self, name: str) -> tuple[float, ...]:
+        return COEFFICIENTS[name][: self.grade + 1][-1]
+
     def polynomial(self, name: str, x: Node, scale: float = 1) -> Node:
         """The fitted polynomial at scale · x."""
-        terms = COEFFICIENTS[name][self.short]
+        terms = self._terms(name)
         return _horner([term * scale**power for power, term in enumerate(terms)], x)
 
     def times_polynomial(self, factor: Node, name: str, x: Node) -> Node:
         """factor · P(x) for a P that starts with 1. Adding that term last saves a rounding."""
-        return fma(factor * x, _horner(list(COEFFICIENTS[name][self.short][1:]), x), factor)
+        return fma(factor * x, _horner(list(self._terms(name)[1:]), x), factor)
 
     def subtract_multiple(self, x: Node, count: Node, step: float) -> Node:
         """x - count · step, to more digits of `step` than one float32 holds."""
@@ -113,6 +126,12 @@ def bits(u: Node) -> Node:
 
 def from_bits(pattern: Node) -> Node:
     return Node("from_bits", pattern)
+
+
+def sign(u: Node) -> Node:
+    """By the bits, which tell a subnormal number from zero even while the processor does not."""
+    is_signed = integer("ilt", 0, bits(abs(u))) & u.equals(u)
+    return where(is_signed, with_sign_of(constant(1), u), 0)
 
 
 def with_sign_of(magnitude: Node, u: Node) -> Node:

@@ -62,6 +62,11 @@ def _vanishing_exp(precision: Precision, u: Node, high: float | None) -> Node:
     return _exp(precision, u, -105 if precision.subnormals else -88, high, precision.subnormals)
 
 
+def decay(precision: Precision, u: Node) -> Node:
+    """exp of a u that is not positive."""
+    return _vanishing_exp(precision, u, high=None)
+
+
 def exp(precision: Precision, u: Node) -> Node:
     return _exp(precision, u, -105, 89, wide=True)
 
@@ -101,9 +106,16 @@ def bell(precision: Precision, u: Node) -> Node:
     return at_most(_odds_against(precision, u), LARGEST) * rising * rising
 
 
+def gate_slope(precision: Precision, u: Node, k: Node) -> Node:
+    """σ(u) + k · bell(u), as σ · (σ + (1 + k) σ(-u)): the terms that cancel share σ's error."""
+    rising = sigmoid(precision, u)
+    falling = at_most(_odds_against(precision, u), LARGEST) * rising
+    return rising * fma(at_most(at_least(1 + k, -LARGEST), LARGEST), falling, rising)
+
+
 def tanh(precision: Precision, u: Node) -> Node:
-    decay = negative_expm1(precision, -2 * abs(u))
-    return with_sign_of(decay / (decay + 2), u)
+    fall = negative_expm1(precision, -2 * abs(u))
+    return with_sign_of(fall / (fall + 2), u)
 
 
 def _half_exp(precision: Precision, u: Node) -> Node:
@@ -122,8 +134,8 @@ def sinh(precision: Precision, u: Node) -> Node:
 
 
 def log1pexp(precision: Precision, u: Node) -> Node:
-    decay = _vanishing_exp(precision, -abs(u), high=None)
-    return fma(decay, precision.polynomial("log1p", decay), at_least(u, 0))
+    small = decay(precision, -abs(u))
+    return fma(small, precision.polynomial("log1p", small), at_least(u, 0))
 
 
 # The square of exp(u) still fits in float32, and the slope of mish's gate no longer matters.

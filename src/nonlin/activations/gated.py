@@ -1,0 +1,120 @@
+"""Gated linear units (Dauphin and others, 2016; Shazeer, 2020), and maxout.
+
+Each unit takes `gate` and `up`, or one packed tensor and its `layout` along `dim`:
+
+- "first": the activated half comes first, as in Phi-3, ModernBERT and vLLM.
+- "second": it comes second, as in torch's glu and timm's GluMlp.
+- "interleaved": it has the even positions, as in gpt-oss.
+"""
+
+import functools
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from nonlin.activations.activation import Value, activation
+from nonlin.activations.others import identity
+from nonlin.activations.packing import Layout, halves, parts_along
+from nonlin.activations.rectifiers import relu
+from nonlin.activations.saturating import sigmoid
+from nonlin.activations.self_gated import gelu, silu, swish
+from nonlin.formula import Formula
+from nonlin.formula.formula import UP
+from nonlin.formula.graph import Node, is_nan, substitute, where
+from nonlin.ops import pointwise, uses_kernel
+from nonlin.ops.packed import pointwise_packed
+
+# Beyond this many pieces, torch's reduction is the better kernel.
+_MOST_FUSED_PIECES = 8
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half times σ of the second, as in torch."""
+    return sigmoid.gated(input, layout="second", dim=dim)
+
+
+def bilinear(
+    gate: Tensor, up: Tensor | None = None, *, layout: Layout | None = None, dim: int = -1
+) -> Tensor:
+    """gate · up."""
+    return identity.gated(gate, up, layout=layout, dim=dim)
+
+
+def reglu(
+    gate: Tensor, up: Tensor | None = None, *, layout: Layout | None = None, dim: int = -1
+) -> Tensor:
+    """relu(gate) · up."""
+    return relu.gated(gate, up, layout=layout, dim=dim)
+
+
+def geglu(
+    gate: Tensor,
+    up: Tensor | None = None,
+    approximate: Literal["none", "tanh"] = "none",
+    *,
+    layout: Layout | None = None,
+    dim: int = -1,
+) -> Tensor:
+    """gelu(gate) · up."""
+    return gelu.gated(gate, up, approximate, layout=layout, dim=dim)
+
+
+def swiglu(
+    gate: Tensor, up: Tensor | None = None, *, layout: Layout | None = None, dim: int = -1
+) -> Tensor:
+    """silu(gate) · up."""
+    return silu.gated(gate, up, layout=layout, dim=dim)
+
+
+def _clamped_formula() -> Formula:
+    @activation
+    def unit(x: Tensor, alpha: Tensor, limit: Tensor, up: Tensor) -> Tensor:
+        return swish(x.clamp(max=limit), alpha) * (up.clamp(-limit, limit) + 1)
+
+    *variables, up = unit.formula.variables
+    return Formula([*variables, UP], [substitute(unit.formula.body, {up: UP})])
+
+
+_CLAMPED = _clamped_formula()
+
+
+def clamped_swiglu(
+    gate: Tensor,
+    up: Tensor | None = None,
+    alpha: Value = 1.702,
+    limit: Value = 7.0,
+    *,
+    layout: Layout | None = None,
+    dim: int = -1,
+) -> Tensor:
+    """gpt-oss's unit: g σ(αg) (u + 1), with g = min(gate, limit) and u = up held within ±limit."""
+    parameters = [each if isinstance(each, Tensor) else float(each) for each in (alpha, limit)]
+    cut = halves(gate, up, layout, dim)
+    if cut is None:
+        return pointwise(_CLAMPED, gate, *parameters, up)
+    return pointwise_packed(_CLAMPED, gate, cut, *parameters)
+
+
+def maxout(input: Tensor, pieces: int = 2, dim: int = -1) -> Tensor:
+    """The largest of each `pieces` neighbours along `dim`. Goodfellow and others (2013).
+
+    At a tie the first of them gets the gradient.
+    """
+    if not isinstance(pieces, int) or pieces < 1 or input.size(dim) % pieces:
+        raise ValueError(
+            f"maxout needs a whole number of groups, but got pieces={pieces!r} for "
+            f"{input.size(dim)} elements along dim={dim}."
+        )
+    dim %= input.ndim
+    if pieces > _MOST_FUSED_PIECES or not uses_kernel(input):
+        return torch.unflatten(input, dim, (input.size(dim) // pieces, pieces)).max(dim + 1).values
+    cut = parts_along(dim, [slice(start, None, pieces) for start in range(pieces)])
+    return pointwise_packed(_largest_of(pieces), input, cut)
+
+
+@functools.cache
+def _largest_of(count: int) -> Formula:
+    pieces = [Node("input", value=f"x{index}") for index in range(count)]
+    best = functools.reduce(lambda a, b: where((a >= b) | is_nan(a), a, b), pieces)
+    return Formula(pieces, [best])

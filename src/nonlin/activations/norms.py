@@ -1,0 +1,176 @@
+"""LayerNorm and RMSNorm. Backward keeps only the input and the weights."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonlin.formula.formula import X
+from nonlin.formula.graph import Node, where
+from nonlin.ops import uses_kernel
+from nonlin.ops.dtypes import dtype_in_torch
+from nonlin.ops.rowwise import (
+    COUNT,
+    INCOMING,
+    RowOperation,
+    by_autograd,
+    row_max,
+    row_mean,
+    row_sum,
+    rowwise,
+)
+
+_WEIGHT, _BIAS, _EPS = (Node("parameter", value=name) for name in ("weight", "bias", "eps"))
+
+# A row whose squares might overflow is measured at this scale, where eps no longer matters.
+_SHRINK = 2.0**-80
+_HUGE = 1e15
+_SHRUNKEN_EPS = 1e-37
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Mean 0 and variance 1 over the last dimensions, then · weight + bias. Ba and others (2016)."""
+    shape = _as_shape(normalized_shape)
+    values = _row_values(input, shape, weight, bias)
+    if values is None:
+        return F.layer_norm(input, shape, weight, bias, eps)
+    values = (*values, float(eps))
+    dtype = dtype_in_torch(_layer_norm_in_torch, values)
+    return _shaped_like(input, rowwise(_layer_norm(), dtype, *values))
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    offset: float = 0.0,
+    round_first: bool = False,
+) -> Tensor:
+    """x / √(mean(x²) + eps) · (weight + offset). Zhang and Sennrich (2019).
+
+    Args:
+        offset: 1 where the weight is stored as w - 1, as in Gemma.
+        round_first: Round the normalised value to the input's dtype before the weight multiplies
+            it, as Llama does. The result then has the wider of the two dtypes.
+    """
+    shape, offset = _as_shape(normalized_shape), 0.0 if weight is None else float(offset)
+    values = _row_values(input, shape, weight)
+    if values is None:
+        return _rms_norm_of(input, shape, weight, eps, offset, round_first)
+    values = (*values, torch.finfo(torch.float32).eps if eps is None else float(eps))
+    operation, in_torch = _rms_norm(offset, input.dtype if round_first else None)
+    return _shaped_like(input, rowwise(operation, dtype_in_torch(in_torch, values), *values))
+
+
+def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+def _row_values(
+    input: Tensor, shape: tuple[int, ...], *affine: Tensor | None
+) -> tuple[Any, ...] | None:
+    """The input and the weights as rows, or None for torch to compute the result or to refuse."""
+    values = [input]
+    for value, neutral in zip(affine, (1.0, 0.0), strict=False):
+        values.append(neutral if value is None else value)  # type: ignore[arg-type]
+    if not uses_kernel(*values) or not shape or input.shape[-len(shape) :] != shape:
+        return None
+    for value in affine:
+        if value is not None and value.shape != shape:
+            return None
+    if len(shape) > 1:
+        values = [v if type(v) is float else v.flatten(-len(shape)) for v in values]
+    if values[0].shape[-1] < 2:
+        return None
+    return values[0] if values[0].stride(-1) == 1 else values[0].contiguous(), *values[1:]
+
+
+def _shaped_like(input: Tensor, result: Tensor) -> Tensor:
+    return result if result.ndim == input.ndim else result.view(input.shape)
+
+
+def _layer_norm_in_torch(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], _tensor_or_none(weight), _tensor_or_none(bias), eps)
+
+
+def _rms_norm_of(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    eps: float | None,
+    offset: float,
+    round_first: bool,
+) -> Tensor:
+    if weight is None or not (offset or round_first):
+        return F.rms_norm(x, list(shape), weight, eps)
+    if round_first:
+        return F.rms_norm(x, list(shape), None, eps).to(x.dtype) * (weight + offset)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return F.rms_norm(x.to(wide), list(shape), weight.to(wide) + offset, eps).to(x.dtype)
+
+
+def _tensor_or_none(value: Any) -> Tensor | None:
+    return None if isinstance(value, float) else value
+
+
+@functools.cache
+def _layer_norm() -> RowOperation:
+    is_huge = row_max(abs(X)) > _HUGE
+    scale = where(is_huge, _SHRINK, 1)
+    # A large mean is rounded coarsely. The mean of what remains puts that right.
+    rough = X * scale - row_sum(X * (1 / COUNT)) * scale
+    drift = row_mean(rough)
+    variance = Node("relu", row_mean(rough * rough) - drift * drift)
+    inverse = 1 / Node("sqrt", variance + where(is_huge, _SHRUNKEN_EPS, _EPS))
+    normal = (rough - drift) * inverse
+
+    weighted = INCOMING * _WEIGHT
+    along = (row_mean(weighted * rough) - drift * row_mean(weighted)) * inverse
+    of_input = (weighted - row_mean(weighted) - normal * along) * (inverse * scale)
+    return RowOperation(
+        variables=(X, _WEIGHT, _BIAS, _EPS),
+        value=normal * _WEIGHT + _BIAS,
+        gradients=(of_input, INCOMING * normal, INCOMING),
+        reads="input",
+        gradients_in_torch=by_autograd(_layer_norm_in_torch),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _rms_norm(
+    offset: float, rounding: torch.dtype | None
+) -> tuple[RowOperation, Callable[..., Tensor]]:
+    def in_torch(x: Tensor, weight: Any, eps: float) -> Tensor:
+        return _rms_norm_of(x, x.shape[-1:], _tensor_or_none(weight), eps, offset, bool(rounding))
+
+    def rounded(node: Node) -> Node:
+        return Node("narrow", node, value=rounding) if rounding else node
+
+    # Both scales are summed in one sweep, and the choice is made afterwards.
+    shrunken = X * _SHRINK
+    is_huge = row_mean(X * X) > _HUGE**2
+    square = where(is_huge, row_mean(shrunken * shrunken), row_mean(X * X) + _EPS)
+    inverse = where(is_huge, _SHRINK, 1) / Node("sqrt", square)
+    normal, weight = X * inverse, _WEIGHT + offset if offset else _WEIGHT
+
+    weighted = INCOMING * weight
+    along = row_mean(weighted * normal)
+    operation = RowOperation(
+        variables=(X, _WEIGHT, _EPS),
+        value=rounded(normal) * weight,
+        gradients=((weighted - normal * along) * inverse, INCOMING * rounded(normal)),
+        reads="input",
+        gradients_in_torch=by_autograd(in_torch),
+    )
+    return operation, in_torch

@@ -1,0 +1,90 @@
+"""Dropout, and the gate that drops by the input. Backward regenerates the mask from its seeds.
+
+Masks follow `torch.manual_seed` and have torch's distribution, but are not torch's own stream.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonlin.activations.activation import Activation, activation
+from nonlin.activations.exponential import SELU_ALPHA, SELU_SCALE
+from nonlin.activations.registry import get
+from nonlin.activations.saturating import sigmoid
+from nonlin.formula import Formula
+from nonlin.formula.formula import X
+from nonlin.formula.graph import Node, where
+from nonlin.ops import pointwise, uses_kernel
+from nonlin.ops.noise import NOISE, RATE, SEEDS, draw_seeds, dropped
+
+_SCALE, _SHIFT = Node("parameter", value="scale"), Node("parameter", value="shift")
+_SELU_FLOOR = -SELU_ALPHA * SELU_SCALE
+
+_DROPOUT = dropped(Formula([X], [X]))
+_ALPHA_DROPOUT = Formula(
+    [X, RATE, _SCALE, _SHIFT, *SEEDS], [where(NOISE < RATE, _SELU_FLOOR, X) * _SCALE + _SHIFT]
+)
+
+_DISTRIBUTIONS = {"normal": activation(lambda x: torch.special.ndtr(x)), "logistic": sigmoid}
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zero each element with probability p, and scale the rest by 1 / (1 - p).
+
+    Srivastava and others (2014).
+    """
+    if not (training and 0 < p < 1 and uses_kernel(input)):
+        return F.dropout(input, p, training, inplace)
+    return _with_noise(_DROPOUT, input, [float(p)], inplace)
+
+
+def alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """Dropout for SELU networks, which keeps mean 0 and variance 1. Klambauer and others (2017)."""
+    if not (training and 0 < p < 1 and uses_kernel(input)):
+        return F.alpha_dropout(input, p, training, inplace)
+    scale = 1 / math.sqrt((1 - p) * (1 + p * _SELU_FLOOR**2))
+    return _with_noise(_ALPHA_DROPOUT, input, [float(p), scale, -scale * p * _SELU_FLOOR], inplace)
+
+
+def stochastic_gate(
+    input: Tensor, probability: str | Activation = "normal", training: bool = True
+) -> Tensor:
+    """Keep x with probability P(x) in training, and give the mean x · P(x) otherwise.
+
+    `probability` is "normal" (Φ, whose mean is GELU), "logistic" (σ, whose mean is SiLU), or any
+    activation or formula text. Outside [0, 1] it counts as 0 or 1. Hendrycks and Gimpel (2016).
+    """
+    chance = distribution(probability)
+    formula = chance.usual_formula if uses_kernel(input) else None
+    if formula is None:
+        keep = chance(input).clamp(0, 1)
+        if training:
+            return torch.where(torch.rand_like(keep, dtype=torch.float32) >= keep, 0, input)
+        return torch.where(keep == 0, 0, input * keep)
+    if "stochastic gate" not in formula.cache:
+        held = Node("clamp_max", Node("clamp_min", formula.body, 0), 1)
+        sample = Formula([X, *SEEDS], [where(held <= NOISE, 0, X)])
+        formula.cache["stochastic gate"] = sample, Formula([X], [where(held <= 0, 0, X * held)])
+    sample, mean = formula.cache["stochastic gate"]
+    return _with_noise(sample, input, [], inplace=False) if training else pointwise(mean, input)
+
+
+def distribution(probability: str | Activation) -> Activation:
+    """The function P that `stochastic_gate` takes `probability` to mean."""
+    named = _DISTRIBUTIONS.get(probability.lower()) if isinstance(probability, str) else None
+    return named or get(probability)
+
+
+def _with_noise(formula: Formula, input: Tensor, numbers: list[Any], inplace: bool) -> Tensor:
+    values = (*numbers, *draw_seeds(input))
+    if input.is_contiguous() or inplace:
+        return pointwise(formula, input, *values, inplace=inplace)
+    # The noise follows the order of the dimensions, so put those in the order of memory.
+    order = sorted(range(input.ndim), key=lambda dim: -input.stride(dim))
+    result = pointwise(formula, input.permute(order), *values)
+    return result.permute([order.index(dim) for dim in range(input.ndim)])

@@ -1,0 +1,79 @@
+"""softmax and log_softmax. Like torch's, they keep their output for backward."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nonlin.formula.formula import X
+from nonlin.formula.graph import Node
+from nonlin.ops import uses_kernel
+from nonlin.ops.dtypes import dtype_in_torch
+from nonlin.ops.rowwise import INCOMING, RowOperation, row_max, row_sum, rowwise
+
+
+def softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -> Tensor:
+    """exp(x) / Σ exp(x) along `dim`. With `dtype`, the input is converted to it first."""
+    return _along(_SOFTMAX, _softmax_of_rows, input, dim, dtype)
+
+
+def log_softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -> Tensor:
+    """x - log Σ exp(x) along `dim`. With `dtype`, the input is converted to it first."""
+    return _along(_LOG_SOFTMAX, _log_softmax_of_rows, input, dim, dtype)
+
+
+def _along(
+    operation: RowOperation,
+    in_torch: Callable[..., Tensor],
+    input: Tensor,
+    dim: int,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    if dtype is not None and dtype != torch.float32:  # A kernel widens to float32 as it reads.
+        input = input.to(dtype)
+    if not uses_kernel(input) or not input.ndim or input.size(dim) < 2 or input.stride(dim) != 1:
+        return in_torch(input, dim, dtype)
+    dtype = dtype or dtype_in_torch(in_torch, [input])
+    if dim in (-1, input.ndim - 1):
+        return rowwise(operation, dtype, input)
+    return rowwise(operation, dtype, input.movedim(dim, -1)).movedim(-1, dim).contiguous()
+
+
+def _softmax_of_rows(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.softmax(x, dim, dtype=dtype)
+
+
+def _log_softmax_of_rows(x: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.log_softmax(x, dim, dtype=dtype)
+
+
+def _softmax_gradient(values: Sequence[Any], incoming: Tensor) -> list[Tensor]:
+    (y,) = values
+    return [y * (incoming - (incoming * y).sum(-1, keepdim=True))]
+
+
+def _log_softmax_gradient(values: Sequence[Any], incoming: Tensor) -> list[Tensor]:
+    (y,) = values
+    return [incoming - y.exp() * incoming.sum(-1, keepdim=True)]
+
+
+_SHIFTED = X - row_max(X)
+_TERM = Node("decay", _SHIFTED)
+_KEPT_TERM = Node("kept", _TERM)  # Stored in one sweep for the next, and not computed twice.
+_Y = X  # In a gradient, the first variable stands for the output.
+
+_SOFTMAX = RowOperation(
+    variables=(X,),
+    value=_KEPT_TERM * (1 / row_sum(_KEPT_TERM)),
+    gradients=(_Y * (INCOMING - row_sum(INCOMING * _Y)),),
+    reads="output",
+    gradients_in_torch=_softmax_gradient,
+)
+_LOG_SOFTMAX = RowOperation(
+    variables=(X,),
+    value=_SHIFTED - Node("log", row_sum(_TERM)),
+    gradients=(INCOMING - Node("decay", _Y) * row_sum(INCOMING),),
+    reads="output",
+    gradients_in_torch=_log_softmax_gradient,
+)
