@@ -53,10 +53,16 @@ class Definition:
     ) -> "Definition":
         arguments, defaults, options = read_signature(function)
         parameters = {name: Node("parameter", value=name) for name in defaults}
-        bodies = {}
+        bodies: dict[tuple[Any, ...], Node] = {}
         for choice in itertools.product(*options.values()):
-            given = parameters | dict(zip(options, choice, strict=True))
-            body = trace(by_keyword(function), given)
+            chosen = dict(zip(options, choice, strict=True))
+            given = parameters | chosen
+            try:
+                body = trace(by_keyword(function), given)
+            except FormulaError as error:
+                if bodies:  # The defaults have passed, so this choice is the cause.
+                    error.args = (f"Every choice of options is traced, {chosen} too. {error}",)
+                raise
             if slope is not None:
                 others = [each for p in parameters.values() for each in (p, derivative(body, p))]
                 body = finished(Node("with_slopes", body, X, _stated(slope, given), *others))

@@ -85,19 +85,21 @@ class _Reader:
 
     def assign(self, statement: ast.stmt) -> None:
         match statement:
-            case ast.Assign([ast.Name(name)], expression) if name not in self.names:
+            case ast.Assign([ast.Name(name)], expression):
                 value = self.read(expression)
-                if value is None or isinstance(value, float):
+                if isinstance(value, Traced):
+                    self.names[name] = value
+                elif name in self.names:
+                    raise FormulaError(f"{name:.40} is taken. Give the parameter another name.")
+                elif value is None or isinstance(value, float):
                     self.defaults[name] = value
                     self.names[name] = Traced(Node("parameter", value=name), self.trace)
-                elif isinstance(value, Traced):
-                    self.names[name] = value
                 else:
                     raise FormulaError(f"Give {name:.40} a number, None or an expression.")
             case _:
                 raise FormulaError(
                     f"Statement at column {statement.col_offset + 1}: before the last expression "
-                    "come only assignments to new names, such as `beta = 1.5;`."
+                    "come only assignments, such as `beta = 1.5;`."
                 )
 
     def read(self, tree: ast.expr, depth: int = 0) -> Any:

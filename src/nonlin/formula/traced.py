@@ -139,8 +139,8 @@ class Traced:
     def __float__(self) -> NoReturn:
         raise FormulaError(
             "It needs a Python number where the formula has a variable. "
-            "Use torch's functions in place of math's or NumPy's, such as torch.sqrt. A count "
-            "can be an option, as in `terms: Literal[2, 3] = 2`."
+            "Use torch's functions in place of math's or NumPy's, such as torch.sqrt. A parameter "
+            "needs no torch.tensor, and a count can be an option, as in `terms: Literal[2, 3] = 2`."
         )
 
     def __getitem__(self, *index: Any) -> NoReturn:
