@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
-from nonlin.measure.memory import track_memory
+from nonlin.measure.memory import allocated
 from nonlin.nn import FeedForward
 
 both_kinds = pytest.mark.parametrize("gated", [False, True])
@@ -73,8 +73,7 @@ def test_holds_only_the_pre_activations_or_nothing(chunk, dropout, gated):
     block = FeedForward(32, 512, gated=gated, dropout=dropout, chunk=chunk)
     x = torch.randn(256, 32, requires_grad=True)
     block(x)
-    with track_memory() as memory:
-        y = block(x)
+    y, memory = allocated(lambda: block(x))
     hidden_tensors = (memory.held - y.nbytes) / (256 * 512 * 4)
     assert hidden_tensors == pytest.approx(0 if chunk else 1 + gated, abs=0.1)
 

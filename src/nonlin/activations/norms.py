@@ -161,15 +161,15 @@ def _rms_norm(
     shrunken = X * _SHRINK
     is_huge = row_mean(X * X) > _HUGE**2
     square = where(is_huge, row_mean(shrunken * shrunken), row_mean(X * X) + _EPS)
-    inverse = where(is_huge, _SHRINK, 1) / Node("sqrt", square)
-    normal, weight = X * inverse, _WEIGHT + offset if offset else _WEIGHT
+    scale, inverse = where(is_huge, _SHRINK, 1), 1 / Node("sqrt", square)
+    normal, weight = X * scale * inverse, _WEIGHT + offset if offset else _WEIGHT
 
     weighted = INCOMING * weight
-    along = row_mean(weighted * normal)
+    along = where(is_huge, row_mean(weighted * shrunken), row_mean(weighted * X)) * inverse
     operation = RowOperation(
         variables=(X, _WEIGHT, _EPS),
         value=rounded(normal) * weight,
-        gradients=((weighted - normal * along) * inverse, INCOMING * rounded(normal)),
+        gradients=((weighted - normal * along) * (inverse * scale), INCOMING * rounded(normal)),
         reads="input",
         gradients_in_torch=by_autograd(in_torch),
     )

@@ -25,5 +25,9 @@ class Backend(Protocol):
         """A function that runs the kernel on operands of this layout: inputs, then outputs."""
 
 
+def has_kernels(device_type: str) -> bool:
+    return device_type == "cpu" and cpu.host() is not None
+
+
 def backend_for(device: torch.device) -> Backend:
     return cpu

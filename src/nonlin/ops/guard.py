@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn.modules import module as torch_module
 
-from nonlin.kernels import cpu
+from nonlin.kernels.backends import has_kernels
 
 _Key = _C.DispatchKey
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -51,13 +51,21 @@ def _traces_before_dispatch() -> bool:
     return _C._dispatch_tls_is_dispatch_key_included(_Key.PreDispatch)
 
 
+def _plain_keys(device: str) -> tuple[int, int]:
+    """The dispatch keys of an ordinary tensor, and of one made in inference mode."""
+    inference = _C.DispatchKeySet(getattr(_Key, device)).add(getattr(_Key, f"Autocast{device}"))
+    ordinary = inference.add(_Key.ADInplaceOrView).add(getattr(_Key, f"Autograd{device}"))
+    return ordinary.raw_repr(), inference.raw_repr()
+
+
 class _Served(dict[int, bool]):
     """For each set of dispatch keys, whether it is a plain tensor's on a device with kernels."""
 
     def __missing__(self, keys: int) -> bool:
-        inference = _C.DispatchKeySet(_Key.CPU).add(_Key.AutocastCPU)
-        ordinary = inference.add(_Key.ADInplaceOrView).add(_Key.AutogradCPU)
-        self[keys] = keys in (inference.raw_repr(), ordinary.raw_repr()) and bool(cpu.host())
+        self[keys] = any(
+            keys in _plain_keys(device) and has_kernels(device.lower())
+            for device in ("CPU", "CUDA")
+        )
         return self[keys]
 
 
