@@ -40,15 +40,16 @@ def accelerate(
     input_shape: ShapeOption = None,
     dtype: Annotated[Dtype, typer.Option(help="The dtype to load the model in.")] = Dtype.float32,
     seconds: Annotated[float, typer.Option(min=0, help="The least time to spend timing.")] = 10.0,
+    dropout: Annotated[bool, typer.Option(help="Replace dropout, and its random stream.")] = True,
     json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
-    """Give a model's activations fused kernels, check it, and measure it before and after."""
+    """Make a model leaner and faster, check it, and measure it before and after."""
     sizes = Sizes(batch, tokens, None if input_shape is None else parse_shape(input_shape))
     with stdout_to_stderr():
         workload = load(model, sizes, getattr(torch, dtype))
         with Console(stderr=True).status("Starting", refresh_per_second=2) as status:
-            trial = run_trial(workload, seconds, announce=status.update)
+            trial = run_trial(workload, seconds, dropout, announce=status.update)
     emit(trial, json, html)
     if not trial.agrees:
         fail("the accelerated model's results differ from the original's")

@@ -51,3 +51,8 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.norm(self.blocks(self.embedding(tokens)))
+
+
+def tiny() -> Transformer:
+    """One so small that all its time goes to Python."""
+    return Transformer(width=32, depth=2)

@@ -1,30 +1,24 @@
 """Deciding for one module whether a kernel would compute the same, and whether it would gain."""
 
-import inspect
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from nonlin.formula import Capture, Formula, FormulaError, capture
+from nonlin.models import thresholds
 from nonlin.models.fused import FusedActivation
+from nonlin.models.fused_dropout import FusedDropout, is_dropout
+from nonlin.models.fused_norm import FusedNorm
 from nonlin.models.naming import name_of
-from nonlin.models.patch import original_class
-from nonlin.models.probing import Behaviour, observe
+from nonlin.models.norms import Norm, find_norm, width_of
+from nonlin.models.patch import obstacle, original_class
+from nonlin.models.probing import Behaviour, has_own_backward, observe
 from nonlin.models.settings import Settings
-from nonlin.models.specimen import (
-    Unsuitable,
-    could_be_activation,
-    make_specimen,
-    without_consequences,
-)
-
-# Below these sizes the way to the kernel costs more than the kernel saves.
-MIN_ELEMENTS = 2**16
-MIN_ELEMENTS_TRACED_ONE_PASS = 2**18
+from nonlin.models.specimen import is_small, make_specimen, takes_one_argument, without_consequences
+from nonlin.models.verdict import Unsuitable, Verdict
 
 # A formula that calls only these is as fast in torch as memory allows, if it takes one pass.
 _CHEAP_FUNCTIONS = frozenset({"abs", "clamp", "maximum", "minimum", "relu", "where"})
@@ -32,43 +26,72 @@ _CHEAP_FUNCTIONS = frozenset({"abs", "clamp", "maximum", "minimum", "relu", "whe
 Layout = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """The patch for a module, if it gets one, and the words for the report."""
-
-    formula: str | None
-    reason: str
-    patch: FusedActivation | None = None
-
-
 class Examiner:
     """Examines modules one after another, and probes each distinct kind once."""
 
-    def __init__(self) -> None:
+    def __init__(self, dropout: bool = True) -> None:
+        self._dropout = dropout
         self._behaviours: dict[tuple[object, ...], Behaviour] = {}
+        self._norms: dict[tuple[object, ...], tuple[Norm, int] | None] = {}
 
     def examine(self, module: nn.Module) -> Verdict | None:
-        """The verdict, or None for a module that is plainly something other than an activation."""
-        if not could_be_activation(module) or not _takes_one_argument(module):
+        """The verdict, or None for a module that is plainly no activation, norm or dropout."""
+        if isinstance(module, nn.Sequential) or not takes_one_argument(module):
+            return None
+        if not is_small(module):
             return None
         try:
-            return self._examine(module)
-        except (
-            Exception
-        ) as error:  # Someone else's code ran on a traced value: it may raise anything.
-            if any(True for _ in module.children()):
-                return None
-            return Verdict(None, _explain(error))
+            verdict = self._examine(module)
+        # Someone else's code ran on a traced value: it may raise anything.
+        except Exception as error:
+            return None if module._modules else Verdict(None, _explain(error))
+        reason = obstacle(module)
+        return Verdict(verdict.formula, reason) if reason else verdict
 
     def _examine(self, module: nn.Module) -> Verdict:
+        if is_dropout(original_class(module)):
+            return self._examine_dropout(module)
+        try:
+            return self._examine_activation(module)
+        except FormulaError:
+            if verdict := self._examine_norm(module):
+                return verdict
+            raise
+
+    def _examine_dropout(self, module: nn.Module) -> Verdict:
+        if not self._dropout:
+            return Verdict("dropout", "it was to be left alone")
+        if module.p == 0:
+            return Verdict("dropout", "its rate is 0")
+        return Verdict("dropout", "stores no mask", FusedDropout(thresholds.DROPOUT))
+
+    def _examine_norm(self, module: nn.Module) -> Verdict | None:
+        if module._modules or any(True for _ in module.buffers()):
+            return None
+        settings = Settings.of(module)
+        kind = (settings, *[(name, each.shape) for name, each in module.named_parameters()])
+        if kind not in self._norms:
+            specimen = make_specimen(module)
+            found = find_norm(specimen)
+            if found and has_own_backward(specimen.forward, _example((-1, width_of(specimen)))):
+                raise Unsuitable("it has a backward of its own")
+            self._norms[kind] = found
+        if (found := self._norms[kind]) is None:
+            return None
+        norm, passes = found
+        if not settings.cover(module):
+            return Verdict(norm.name, "it reads an object that could change unnoticed")
+        if passes == 1:
+            patch = FusedNorm(settings, thresholds.FUSED_NORM, in_inference=False)
+            return Verdict(norm.name, "in training, so that its result need not be held", patch)
+        patch = FusedNorm(settings, thresholds.COMPOSITE_NORM)
+        return Verdict(norm.name, f"one pass for {passes}", patch)
+
+    def _examine_activation(self, module: nn.Module) -> Verdict:
         specimen = make_specimen(module)
         captured, layout = _trace_in_both_modes(specimen)
         formula, settings = captured.formula, Settings.of(module)
         name = name_of(formula)
-        if "forward" in vars(module):
-            return Verdict(name, "it has a forward of its own, which hides its class's")
-        if is_parametrized(module):
-            return Verdict(name, "it is parametrized, which has replaced its class already")
         if formula.size == 0:
             return Verdict(name, "it computes nothing")
 
@@ -77,26 +100,29 @@ class Examiner:
             with without_consequences(specimen):
                 self._behaviours[kind] = observe(specimen, layout)
         behaviour = self._behaviours[kind]
+        min_elements, gain = _gain(behaviour.passes)
+        if not settings.decide_the_formula():
+            min_elements = max(min_elements, thresholds.TRACED)
+        caveat = _obstacle_to_training(captured, behaviour)
+        patch = FusedActivation(formula, captured.inplace, settings, min_elements, not caveat)
+        can_gate = behaviour.plain_gradient and not captured.inplace
+        as_gate = replace(patch, alone=False) if can_gate else None
         if behaviour.passes <= 1 and _is_cheap(formula):
-            return Verdict(name, "torch already does it in one pass, as fast as memory allows")
-
-        obstacle = _obstacle_to_training(captured, behaviour)
-        traced_one_pass = behaviour.passes <= 1 and not settings.decide_the_formula()
-        min_elements = MIN_ELEMENTS_TRACED_ONE_PASS if traced_one_pass else MIN_ELEMENTS
-        patch = FusedActivation(formula, captured.inplace, settings, min_elements, not obstacle)
-        gain = f"one pass for {behaviour.passes}" if behaviour.passes > 1 else "a faster kernel"
-        return Verdict(name, f"{gain}; {obstacle}" if obstacle else gain, patch)
+            reason = "torch already does it in one pass, as fast as memory allows"
+            return Verdict(name, reason, None, as_gate)
+        return Verdict(
+            name, f"{gain}, in inference only: {caveat}" if caveat else gain, patch, as_gate
+        )
 
 
-def _takes_one_argument(module: nn.Module) -> bool:
-    forward = original_class(module).forward
-    if forward is nn.Module.forward or isinstance(module, nn.Sequential):
-        return False
-    try:
-        inspect.signature(forward).bind(module, None)
-    except (TypeError, ValueError):
-        return False
-    return True
+def _gain(passes: int) -> tuple[int, str]:
+    """From what size, and why, a kernel gains over so many of torch's operations."""
+    if passes <= 2:
+        return thresholds.ONE_PASS, "a faster kernel"
+    return (
+        thresholds.FEW_PASSES if passes <= 6 else thresholds.MANY_PASSES,
+        f"one pass for {passes}",
+    )
 
 
 def _trace_in_both_modes(specimen: nn.Module) -> tuple[Capture, Layout]:
@@ -107,7 +133,7 @@ def _trace_in_both_modes(specimen: nn.Module) -> tuple[Capture, Layout]:
     with without_consequences(specimen):
         try:
             in_training = capture(specimen.forward, like=_example(layout))
-        except FormulaError:
+        except (FormulaError, TypeError):
             specimen.forward(_example(layout))  # Randomness, the usual cause, shows only for real.
             raise
     if (in_training.formula, in_training.inplace) != (captured.formula, captured.inplace):
@@ -158,7 +184,7 @@ def _obstacle_to_training(captured: Capture, behaviour: Behaviour) -> str | None
     # An intermediate is held for this module alone. Its input or output may be held anyway.
     if reads == "nothing" or reads in behaviour.saves or "intermediate" in behaviour.saves:
         return None
-    return f"in training the kernel would hold its {reads}, which torch does not"
+    return f"the kernel would hold its {reads}, which torch does not"
 
 
 def _explain(error: Exception) -> str:

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from nonlin.formula import Formula, FormulaError, capture
+from nonlin.models import gate
+from nonlin.models.patch import leaf_forward
 from nonlin.models.settings import Settings
+from nonlin.models.tally import lasting, noted
 from nonlin.ops import pointwise, uses_kernel
 
 
@@ -25,23 +27,11 @@ class FusedActivation:
     min_elements: int
     # False where the kernel would hold more memory for backward, or give another gradient.
     with_gradients: bool
+    # False where the kernel gains only as part of a gate.
+    alone: bool = True
 
     def forward_for(self, original: type[nn.Module]) -> Callable[..., Any]:
-        min_elements = self.min_elements
-        attempt = _Route(self, original).attempt
-        count_elements = torch.numel  # Unlike the method, this one is invisible to jit.trace.
-
-        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if len(args) != 1 or kwargs:
-                return original.forward(self, *args, **kwargs)
-            x = args[0]
-            if type(x) is Tensor and not is_compiling() and count_elements(x) >= min_elements:
-                result = attempt(self, x)
-                if result is not None:
-                    return result
-            return original.forward(self, x)
-
-        return forward
+        return leaf_forward(original, self.min_elements, _Route(self, original).attempt)
 
 
 class _Route:
@@ -57,11 +47,13 @@ class _Route:
         self.settled_forward = original.forward if patch.settings.decide_the_formula() else None
         self.same_dtype: dict[tuple[object, ...], bool] = {}
 
-    def attempt(self, module: nn.Module, x: Tensor) -> Tensor | None:
+    def attempt(self, module: nn.Module, x: Tensor) -> Tensor | gate.Pending | None:
         """The kernel's result, or None if the original forward has to run."""
         patch = self.patch
         recording = torch.is_grad_enabled()
-        if recording and x.requires_grad and not patch.with_gradients:
+        is_gate = gate.OPEN.get() is module and not patch.inplace
+        is_barred = recording and x.requires_grad and not patch.with_gradients
+        if not is_gate and (is_barred or not patch.alone):
             return None
         if not uses_kernel(x) or not patch.settings.hold_for(module):
             return None
@@ -73,7 +65,10 @@ class _Route:
             return None
         if (tensors and not uses_kernel(x, *tensors)) or not self._keeps_dtype(module, x, tensors):
             return None
-        return pointwise(patch.formula, x, *tensors, inplace=patch.inplace)
+        values = (x, *map(lasting, tensors))
+        if is_gate:
+            return gate.Pending(patch.formula, values, partial(self.original.forward, module, x))
+        return noted(pointwise(patch.formula, *values, inplace=patch.inplace))
 
     def _tensors(self, module: nn.Module, x: Tensor) -> tuple[Tensor, ...] | None:
         """The formula's parameters now, or None if the module now computes something else."""

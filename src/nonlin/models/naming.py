@@ -34,7 +34,8 @@ def name_of(formula: Formula) -> str:
 @functools.cache
 def _catalogue_values(count: int) -> list[tuple[str, Tensor]]:
     # Members that must be given their parameters come first: with a learned slope it is prelu.
-    ordered = sorted(names(), key=lambda name: None not in get(name).defaults.values())
+    # Then the shorter name is the usual one: elu, where celu has the same values.
+    ordered = sorted(names(), key=lambda name: (None not in get(name).defaults.values(), len(name)))
     return [(name, values) for name in ordered for values in _member_values(name, count)]
 
 

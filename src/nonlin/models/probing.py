@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from nonlin.formula import capture
-from nonlin.models.specimen import Unsuitable
+from nonlin.models.verdict import Unsuitable
 from nonlin.ops import pointwise
 
 Function = Callable[[Tensor], Tensor]
@@ -45,7 +45,7 @@ def observe(specimen: nn.Module, layout: Sequence[int]) -> Behaviour:
     passes = _count_passes(specimen.forward, x)
     _confirm_values(specimen.forward, fused, x)
     saves = _saved_tensors(specimen.forward, x)
-    plain_gradient = not _has_own_backward(specimen.forward, x) and _gradients_agree(specimen, x)
+    plain_gradient = not has_own_backward(specimen.forward, x) and _gradients_agree(specimen, x)
     return Behaviour(passes, saves, plain_gradient)
 
 
@@ -100,7 +100,7 @@ def _confirm_values(forward: Function, fused: Function, x: Tensor) -> None:
         raise Unsuitable("its formula did not reproduce its values")
 
 
-def _close(result: Tensor, expected: Tensor, scale: Tensor | float) -> bool:
+def _close(result: Tensor, expected: Tensor, scale: Any) -> bool:
     """Equal but for float32 rounding, which grows with `scale`, wherever the original is finite."""
     if result.shape != expected.shape:
         return False
@@ -128,7 +128,7 @@ def _saved_tensors(forward: Function, x: Tensor) -> frozenset[str]:
     return frozenset(roles.get(tensor.data_ptr(), "intermediate") for tensor in large)
 
 
-def _has_own_backward(forward: Function, x: Tensor) -> bool:
+def has_own_backward(forward: Function, x: Tensor) -> bool:
     """A custom autograd Function may clip, log or rescale in ways that no probe would reveal."""
     pending = {forward(_differentiable(x)).grad_fn}
     seen = set()

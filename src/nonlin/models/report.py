@@ -17,10 +17,8 @@ class Entry:
     kind: str
     formula: str | None
     reason: str
-    # The smallest input that runs the kernel, or None for a module that was left.
+    # The smallest input that takes the new way, or None for a module that was left.
     min_elements: int | None = None
-    # Whether the kernel also runs when a gradient is needed.
-    with_gradients: bool = False
 
 
 class AccelerationReport(Report):
@@ -32,43 +30,40 @@ class AccelerationReport(Report):
         self.changed = [entry for entry in entries if entry.min_elements is not None]
         self.left = [entry for entry in entries if entry.min_elements is None]
 
+    @property
+    def changes_random_stream(self) -> bool:
+        """Whether a seed now gives other dropout masks than it gave before."""
+        return any("dropout" in (entry.formula or "").split(", ") for entry in self.changed)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "changed": [asdict(entry) for entry in self.changed],
             "left": [asdict(entry) for entry in self.left],
+            "changes_random_stream": self.changes_random_stream,
         }
 
     def tables(self) -> list[Table]:
-        return [self._changed_table(), *([self._left_table()] if self.left else [])]
+        changed = _table("Changed", self.changed, self._notes())
+        return [changed, _table("Left as it was", self.left)] if self.left else [changed]
 
-    def _changed_table(self) -> Table:
-        rows = [
-            (
-                where,
-                count,
-                entry.kind,
-                entry.formula,
-                "always" if entry.with_gradients else "inference",
-                entry.reason,
+    def _notes(self) -> list[str]:
+        if not self.changed:
+            return ["Nothing: no module here would gain from a kernel."]
+        notes = ["Small inputs still run the original code, where that is quicker."]
+        if self.changes_random_stream:
+            notes.append(
+                "Dropout keeps its distribution, but not torch's random stream. "
+                "dropout=False (--no-dropout) leaves it alone."
             )
-            for entry, where, count in _groups(self.changed)
-        ]
-        columns = ("modules", "count", "class", "formula", "kernel", "why")
-        return Table("Changed", columns, rows, [self._note()])
+        return notes
 
-    def _left_table(self) -> Table:
-        rows = [
-            (where, count, entry.kind, entry.formula, entry.reason)
-            for entry, where, count in _groups(self.left)
-        ]
-        return Table("Left as it was", ("modules", "count", "class", "formula", "why"), rows)
 
-    def _note(self) -> str:
-        sizes = sorted({entry.min_elements or 0 for entry in self.changed})
-        if not sizes:
-            return "Nothing: no activation module here would gain from a kernel."
-        limit = " or ".join(f"{size:,}" for size in sizes)
-        return f"Inputs of under {limit} elements still run the original code."
+def _table(title: str, entries: Sequence[Entry], notes: Sequence[str] = ()) -> Table:
+    rows = [
+        (where, count, entry.kind, entry.formula, entry.reason)
+        for entry, where, count in _groups(entries)
+    ]
+    return Table(title, ("modules", "count", "class", "computes", "why"), rows, notes)
 
 
 def _groups(entries: Sequence[Entry]) -> list[tuple[Entry, str, int]]:

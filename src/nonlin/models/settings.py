@@ -1,13 +1,16 @@
 """A module's settings when it was examined, to notice later that they have changed."""
 
 import dis
+import inspect
+import math
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
+import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from nonlin.models.patch import original_class
+from nonlin.ops.guard import is_watched
 
 # What every module has: its mode, and its tables of parameters, children and hooks.
 BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -50,6 +53,12 @@ class Settings:
                 return False
         return True
 
+    def cover(self, module: nn.Module) -> bool:
+        """Whether they include each plain attribute that the forward mentions."""
+        code = getattr(inspect.unwrap(self.module_class.forward), "__code__", None)
+        uncovered = vars(module).keys() - BOOKKEEPING - dict(self.attributes).keys()
+        return code is not None and uncovered.isdisjoint(code.co_names)
+
     def decide_the_formula(self) -> bool:
         """Whether the forward is straight-line code that reads only torch and these attributes.
 
@@ -74,34 +83,21 @@ class Settings:
         return not forward.__kwdefaults__
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether calling the module runs anything besides its class's forward."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in vars(module)
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-
-
-def is_torch_function(value: object) -> bool:
+def _is_torch_function(value: object) -> bool:
     if not isinstance(value, FunctionType | BuiltinFunctionType):
         return False
     return _is_in_torch(value.__module__ or "")
 
 
 def _is_simple(value: object) -> bool:
-    return value is None or type(value) in (bool, int, float, str) or is_torch_function(value)
+    if type(value) in (tuple, torch.Size):
+        return all(map(_is_simple, value))  # type: ignore[call-overload]
+    return value is None or type(value) in (bool, int, float, str) or _is_torch_function(value)
 
 
 def _is_torch_namespace(function: FunctionType, name: str) -> bool:
     value = function.__globals__.get(name)
-    return isinstance(value, ModuleType) and _is_in_torch(value.__name__)
+    return value is math or (isinstance(value, ModuleType) and _is_in_torch(value.__name__))
 
 
 def _is_in_torch(dotted_name: str) -> bool:

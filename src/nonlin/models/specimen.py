@@ -1,6 +1,7 @@
 """A private copy of a module, on which its forward can be tried without consequences."""
 
 import copy
+import inspect
 import itertools
 import random
 from collections import OrderedDict
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from nonlin.models import patch
 from nonlin.models.settings import BOOKKEEPING
+from nonlin.models.verdict import Unsuitable
 
 # No activation comes near these. They keep the cost of each look independent of the model's size.
 _MOST_MODULES = 8
@@ -26,11 +28,18 @@ _HOOK_TABLES = frozenset(name for name in BOOKKEEPING if "hooks" in name and nam
 _CALLERS = _HOOK_TABLES | {"forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
 
 
-class Unsuitable(Exception):
-    """Why a module is left as it is, in words for the report."""
+def takes_one_argument(module: nn.Module) -> bool:
+    forward = patch.original_class(module).forward
+    if forward is nn.Module.forward:
+        return False
+    try:
+        inspect.signature(forward).bind(module, None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
-def could_be_activation(module: nn.Module) -> bool:
+def is_small(module: nn.Module) -> bool:
     """Whether the module is small, and holds no tensor but scalars and per-channel vectors."""
     values = list(itertools.islice(_reachable(module), _MOST_VALUES + 1))
     modules = {id(value) for value in values if isinstance(value, nn.Module)}
@@ -40,7 +49,10 @@ def could_be_activation(module: nn.Module) -> bool:
 
 
 def make_specimen(module: nn.Module) -> nn.Module:
-    """An unpatched copy without hooks, in float32 on the CPU, with its parameters frozen."""
+    """An unpatched copy without hooks, in float32 on the CPU, with its parameters frozen.
+
+    Matrices come as meta tensors, so the copy costs the same however large they are.
+    """
     replacements: dict[int, Any] = {}
     for value in _reachable(module):
         if isinstance(value, Tensor):
@@ -86,7 +98,9 @@ def _is_vector(tensor: Tensor) -> bool:
 
 def _stand_in(tensor: Tensor) -> Tensor:
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter):
+    if not _is_vector(tensor):
+        values = torch.empty(tensor.shape, dtype=dtype, device="meta")
+    elif tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter):
         values = torch.ones(tensor.shape, dtype=dtype, device="cpu")
     else:
         values = tensor.detach().to("cpu", dtype, copy=True)
@@ -101,7 +115,8 @@ def _state(module: nn.Module) -> list[object]:
 def _summary(value: object) -> object:
     if isinstance(value, Tensor):
         # Writes through .data leave the version counter alone, so the values themselves count.
-        return id(value), value._version, value.detach().numpy().tobytes()
+        values = None if value.is_meta else value.detach().double().numpy().tobytes()
+        return id(value), value._version, values
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, torch.Generator):

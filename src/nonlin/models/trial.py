@@ -89,7 +89,10 @@ def _cells(name: str, before: float, after: float) -> tuple[str, str, str]:
 
 
 def run_trial(
-    workload: Workload, seconds: float = 10.0, announce: Callable[[str], object] = lambda _: None
+    workload: Workload,
+    seconds: float = 10.0,
+    dropout: bool = True,
+    announce: Callable[[str], object] = lambda _: None,
 ) -> Trial:
     """Accelerate a twin of the workload's model, and compare it with a twin left as it was."""
     inputs = workload.inputs.map(lambda tensor: tensor.detach().requires_grad_())
@@ -102,7 +105,7 @@ def run_trial(
         tolerances = tolerances_for(before, expected, workload.dtype)
 
     announce("Accelerating and checking")
-    changes = accelerate(after.model)
+    changes = accelerate(after.model, dropout=dropout)
     agreement = compare(results_of(after), expected, tolerances)
     del expected
 

@@ -1,0 +1,89 @@
+import json
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from nonlin.cli.app import app
+
+FACTORIES = """
+import torch
+from torch import nn
+
+def plain():
+    print("building")
+    return nn.Sequential(nn.Linear(8, 4096), nn.Mish(), nn.Dropout(), nn.Linear(4096, 8))
+
+def with_inputs():
+    return nn.GELU(), torch.randn(3, 5)
+
+def broken():
+    raise KeyError("no such layer")
+
+def not_a_model():
+    return 3
+"""
+
+
+def accelerate(*arguments):
+    sizes = ["--batch", "2", "--tokens", "32", "--seconds", "0"]
+    return CliRunner().invoke(app, ["accelerate", *sizes, *map(str, arguments)])
+
+
+@pytest.fixture
+def factories(tmp_path, monkeypatch):
+    (tmp_path / "factories.py").write_text(FACTORIES)
+    monkeypatch.chdir(tmp_path)
+    yield
+    sys.modules.pop("factories", None)
+
+
+def test_without_an_argument_it_runs_the_bundled_transformer(tmp_path):
+    result = accelerate("--html", tmp_path / "report.html")
+    assert result.exit_code == 0
+    for text in (result.stdout, (tmp_path / "report.html").read_text(encoding="utf-8")):
+        assert all(words in text for words in ("gelu_tanh", "gradients", "held for backward"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_local_folder(tmp_path, dtype):
+    from transformers import GPT2Config, GPT2Model
+
+    torch.manual_seed(0)
+    GPT2Model(GPT2Config(n_embd=256, n_layer=1, n_head=2, vocab_size=50)).save_pretrained(tmp_path)
+    report = json.loads(accelerate(tmp_path, "--dtype", dtype, "--json").stdout)
+    assert report["agrees"]
+    assert {"h.0.mlp.act", "h.0.ln_1"} <= {entry["path"] for entry in report["changed"]}
+    before, after = (report[side]["held_for_backward_bytes"] for side in ("before", "after"))
+    assert after < 0.7 * before
+
+
+@pytest.mark.usefixtures("factories")
+def test_a_factory_whose_printing_stays_out_of_the_json():
+    report = json.loads(accelerate("factories:plain", "--json", "--no-dropout").stdout)
+    assert report["agrees"] and not report["changes_random_stream"]
+    assert json.loads(accelerate("factories:with_inputs", "--json").stdout)["inputs"] == "3 × 5"
+
+
+@pytest.mark.usefixtures("factories")
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["not a/valid/name"], "cannot load not a/valid/name"),
+        (["./missing"], "no such folder"),
+        (["."], "config.json"),
+        (["factories.py"], "it is a file"),
+        (["no_such_package:make"], "no_such_package"),
+        (["factories:missing"], "missing"),
+        (["factories:broken"], "no such layer"),
+        (["factories:not_a_model"], "not int"),
+        (["factories:plain", "--input-shape", "2,3"], "cannot run"),
+        (["--input-shape", "big"], "8,3,224,224"),
+    ],
+)
+def test_a_model_that_cannot_be_loaded_gets_one_line(arguments, cause):
+    result = accelerate(*arguments)
+    assert (result.exit_code, result.stdout) == (1, "")
+    [line] = [line for line in result.stderr.splitlines() if line != "building"]
+    assert cause in line

@@ -1,0 +1,99 @@
+"""One of the two processes of test_distributed.py: RANK STORE_FILE."""
+
+import copy
+import sys
+from datetime import timedelta
+
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+import nonlin
+from nonlin.models import thresholds
+from support.models import kernel_nodes, rows, stack
+
+
+def ddp(model, mesh):
+    return DistributedDataParallel(model)
+
+
+def fsdp(model, mesh):
+    for layer in model:
+        fully_shard(layer, mesh=mesh)
+        # Without prefetching, a layer's weights are gone while the next layer runs backward.
+        layer.set_modules_to_backward_prefetch([layer])
+    return fully_shard(model, mesh=mesh)
+
+
+def tensor_parallel(model, mesh):
+    for layer, local in zip(model[:2], (True, False), strict=True):
+        plan = {name: ColwiseParallel(use_local_output=local) for name in ("gate", "up")}
+        parallelize_module(layer.block, mesh, plan | {"down": RowwiseParallel()})
+    parallelize_module(model[2].norm, mesh, SequenceParallel(use_local_output=True))
+    return model
+
+
+def whole(tensor):
+    if isinstance(tensor, DTensor):
+        return tensor.redistribute(placements=[Replicate()]).to_local()
+    return tensor
+
+
+def train(model, x):
+    """The outputs and gradients of two steps, and whether a kernel ran."""
+    found = []
+    for _ in range(2):
+        model.zero_grad()
+        output = model(x)
+        fused = bool(kernel_nodes(output))
+        output.sin().sum().backward()
+        found += [output.detach(), *[whole(parameter.grad) for parameter in model.parameters()]]
+    return found, fused
+
+
+def check(spread, mesh, rank):
+    torch.manual_seed(0)
+    base = stack()
+    torch.manual_seed(0 if spread is tensor_parallel else rank)
+    x = rows()
+    expected, _ = train(spread(copy.deepcopy(base), mesh), x)
+    for accelerate_first in (True, False):
+        model = copy.deepcopy(base)
+        if accelerate_first:
+            nonlin.accelerate(model)
+        model = spread(model, mesh)
+        if not accelerate_first:
+            nonlin.accelerate(model)
+        for should_fuse in (True, False):
+            found, fused = train(model, x)
+            assert fused == should_fuse
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+            nonlin.restore(model)
+        assert spread is not fsdp or isinstance(model[0], FSDPModule)
+
+
+def main(rank, store):
+    for name in filter(str.isupper, vars(thresholds)):
+        setattr(thresholds, name, 1)
+    distributed.init_process_group(
+        "gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank
+    )
+    mesh = init_device_mesh("cpu", (2,))
+    for spread in (ddp, fsdp, tensor_parallel):
+        check(spread, mesh, rank)
+        print(spread.__name__, flush=True)
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
