@@ -64,12 +64,12 @@ class Grid:
         ]
 
     def _measure(self, point: Point, options: Options) -> dict[str, float]:
-        _settle_allocator()
-        with _using_threads(point.threads):
+        settle_allocator()
+        with using_threads(point.threads):
             return interleaved(self.contenders(point, options), seconds=options.seconds)
 
 
-def _settle_allocator() -> None:
+def settle_allocator() -> None:
     """Put malloc in the state it has in any real workload, whichever cases ran before.
 
     Until a large block has been freed, glibc hands middling ones back to the system at once. Each
@@ -79,7 +79,7 @@ def _settle_allocator() -> None:
 
 
 @contextmanager
-def _using_threads(count: int) -> Iterator[None]:
+def using_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

@@ -7,6 +7,7 @@ from typing import Any
 from nonlin.bench.result import SuiteResult, Verdict
 from nonlin.bench.suite import Cell, Labels
 from nonlin.display import Report, Table
+from nonlin.measure.memory import format_bytes
 from nonlin.measure.timing import format_seconds
 
 
@@ -44,7 +45,7 @@ def _cells_table(result: SuiteResult) -> Table:
     shared = {name: value for name, value in first.labels.items() if name not in varying}
     notes = [f"Median times; {describe(shared)}." if shared else "Median times."]
     if suite.baseline:
-        notes.append(f"In brackets: the time as a multiple of the {suite.baseline} column's.")
+        notes.append(f"In brackets: the figure as a multiple of the {suite.baseline} column's.")
     rows = [
         [*(_label(cell.labels[name]) for name in varying), *_times(result, cell)]
         for cell in result.cells
@@ -54,7 +55,8 @@ def _cells_table(result: SuiteResult) -> Table:
 
 def _times(result: SuiteResult, cell: Cell) -> list[str]:
     brackets = {name: f" ({ratio:.2f}x)" for name, ratio in result.ratios(cell).items()}
-    return [format_seconds(time) + brackets.get(name, "") for name, time in cell.seconds.items()]
+    show = format_bytes if cell.is_memory else format_seconds
+    return [show(time) + brackets.get(name, "") for name, time in cell.seconds.items()]
 
 
 def _means_table(result: SuiteResult) -> Table:

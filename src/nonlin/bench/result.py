@@ -44,8 +44,8 @@ class SuiteResult:
         return [name for name in self.cells[0].labels if len(self._values(name)) > 1]
 
     def means(self) -> list[Mean]:
-        """Over the cells of each function, size and so on, and last over all of them."""
-        if self.suite.baseline is None:
+        """Over the times of each function, size and so on, and last over all of them."""
+        if self.suite.baseline is None or any(cell.is_memory for cell in self.cells):
             return []
         groups = [{name: value} for name in self.varying_labels() for value in self._values(name)]
         return [self._mean(labels) for labels in [*groups, {}]]
@@ -69,7 +69,11 @@ class SuiteResult:
             "baseline": self.suite.baseline,
             "standard": self.standard,
             "cells": [
-                {**cell.labels, "seconds": cell.seconds, "ratios": self.ratios(cell)}
+                {
+                    **cell.labels,
+                    "bytes" if cell.is_memory else "seconds": cell.seconds,
+                    "ratios": self.ratios(cell),
+                }
                 for cell in self.cells
             ],
             "geometric_means": [asdict(mean) for mean in self.means()],

@@ -55,6 +55,11 @@ class Cell:
     labels: Labels
     seconds: dict[str, float]
 
+    @property
+    def is_memory(self) -> bool:
+        """Whether its figures are bytes, as its "measure" label then says."""
+        return str(self.labels.get("measure")).endswith("memory")
+
     def ratios(self, baseline: str) -> dict[str, float]:
         """Every other contender's time, as a multiple of the baseline's."""
         return {

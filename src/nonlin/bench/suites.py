@@ -5,6 +5,7 @@ from statistics import geometric_mean
 
 from nonlin.bench.contenders import across_values, against_peers
 from nonlin.bench.grid import Grid
+from nonlin.bench.models import model_cases, model_targets
 from nonlin.bench.startup import startup_cases
 from nonlin.bench.suite import Cell, Suite, Target
 from nonlin.bench.workloads import SMOOTH_FUNCTIONS, USER_FORMULAS
@@ -52,6 +53,12 @@ _SUITES = (
         # The aim is 1; the rest is room for noise in the worst of a hundred ratios.
         [worst_slowdown("normal", at_most=1.25)],
         baseline="normal",
+    ),
+    Suite(
+        "models",
+        "whole models without their output heads, before and after accelerate",
+        model_cases,
+        model_targets(),
     ),
     Suite(
         "startup",

@@ -1,0 +1,135 @@
+"""Whole models: eager, under torch.compile, and after `accelerate`."""
+
+import functools
+import importlib.util
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nonlin.bench.grid import settle_allocator, using_threads
+from nonlin.bench.suite import Case, Cell, Options, Target
+from nonlin.measure.memory import allocated
+from nonlin.measure.timing import interleaved
+from nonlin.models import accelerate
+from nonlin.models.inputs import Sizes
+from nonlin.models.loading import blaming_the_model, load
+from nonlin.models.runner import Runner, twin
+
+HELD, PEAK, TRAINING, INFERENCE = "held memory", "peak memory", "training step", "inference"
+
+# Two runs of the same code differ by about this much.
+_NO_SLOWER = 0.98
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model at one size of input, and for each measure the ratio to eager that it should keep."""
+
+    name: str
+    source: str
+    sizes: Sizes
+    goals: tuple[tuple[str, float], ...]
+
+    @property
+    def is_available(self) -> bool:
+        return ":" in self.source or importlib.util.find_spec("transformers") is not None
+
+
+def _whole(source: str, held: float, training: float, inference: float) -> Subject:
+    goals = ((HELD, held), (PEAK, 1.0), (TRAINING, training), (INFERENCE, inference))
+    return Subject(source.rpartition("/")[2], source, Sizes(8, 128), goals)
+
+
+def _one_token(source: str) -> Subject:
+    name = f"{source.rpartition('/')[2]}, one token"
+    return Subject(name, source, Sizes(1, 1), ((INFERENCE, _NO_SLOWER),))
+
+
+_GPT2, _LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TINY_GOALS = ((HELD, 1.0), (TRAINING, _NO_SLOWER), (INFERENCE, _NO_SLOWER))
+
+SUBJECTS = (
+    _whole(_GPT2, held=0.50, training=1.3, inference=1.2),
+    _whole(_LLAMA, held=0.55, training=1.15, inference=1.08),
+    _whole("google-bert/bert-base-uncased", held=0.75, training=1.1, inference=_NO_SLOWER),
+    _one_token(_GPT2),
+    _one_token(_LLAMA),
+    Subject("tiny transformer", "nonlin.models.demo:tiny", Sizes(2, 16), _TINY_GOALS),
+)
+
+
+def model_cases(options: Options, subjects: Sequence[Subject] = SUBJECTS) -> list[Case]:
+    """None when the run is about particular functions or sizes of tensor."""
+    if options.functions or options.sizes:
+        return []
+    choices = itertools.product(
+        [subject for subject in subjects if subject.is_available],
+        options.dtypes or ["float32"],
+        options.threads or [torch.get_num_threads()],
+    )
+    return [
+        Case(
+            {"model": subject.name, "dtype": dtype, "threads": threads, "measure": measure},
+            functools.partial(_measure, subject, dtype, threads, measure, options),
+        )
+        for subject, dtype, threads in choices
+        for measure, _ in subject.goals
+    ]
+
+
+def _measure(
+    subject: Subject, dtype: str, threads: int, measure: str, options: Options
+) -> dict[str, float]:
+    settle_allocator()
+    advice = " (if torch.compile failed, pass --no-compile)" if options.compile else ""
+    with using_threads(threads), blaming_the_model(f"cannot measure {subject.name}{advice}"):
+        runners = _runners(subject, dtype, threads, options.compile)
+        if measure in (HELD, PEAK):
+            return {name: _memory(runner, measure) for name, runner in runners.items()}
+        step = Runner.training_step if measure == TRAINING else Runner.infer
+        calls = {name: functools.partial(step, runner) for name, runner in runners.items()}
+        return interleaved(calls, options.seconds)
+
+
+def _memory(runner: Runner, measure: str) -> int:
+    runner.training_step()  # What a first step compiles and caches is no part of a later one.
+    use = allocated(runner.forward, then=runner.backward)
+    return use.held if measure == HELD else use.peak
+
+
+@functools.lru_cache(maxsize=1)
+def _runners(subject: Subject, dtype: str, threads: int, compile: bool) -> dict[str, Runner]:
+    """Twins that share their weights. What torch.compile builds depends on the thread count."""
+    workload = load(subject.source, subject.sizes, getattr(torch, dtype))
+    models = {"nonlin": twin(workload.model), "eager": workload.model}
+    accelerate(models["nonlin"])
+    if compile:
+        torch.compiler.reset()
+        models["compile"] = twin(workload.model)
+        models["compile"].compile(options={"compile_threads": 1})
+    return {name: Runner(model, workload.inputs) for name, model in models.items()}
+
+
+def model_targets(subjects: Sequence[Subject] = SUBJECTS) -> list[Target]:
+    return [
+        _target(subject.name, measure, bound)
+        for subject in subjects
+        if subject.is_available
+        for measure, bound in subject.goals
+    ]
+
+
+def _target(model: str, measure: str, bound: float) -> Target:
+    is_speed = measure in (TRAINING, INFERENCE)
+    worst: Callable[..., float] = min if is_speed else max
+
+    def figure(cells: Sequence[Cell]) -> float:
+        ours = [c for c in cells if (c.labels["model"], c.labels["measure"]) == (model, measure)]
+        top, bottom = ("eager", "nonlin") if is_speed else ("nonlin", "eager")
+        return worst((cell.ratios(bottom)[top] for cell in ours), default=math.nan)
+
+    relation = "speed-up over eager" if is_speed else "of eager's"
+    return Target(f"{model}: {measure}, {relation}", figure, bound, higher_is_better=is_speed)
