@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from nonlin.formula import Formula
-from nonlin.kernels import cpu
+from nonlin.kernels import cpu, cuda
 from nonlin.kernels.layout import Layout, Tiling, Variant
 
 
@@ -25,9 +25,11 @@ class Backend(Protocol):
         """A function that runs the kernel on operands of this layout: inputs, then outputs."""
 
 
-def has_kernels(device_type: str) -> bool:
-    return device_type == "cpu" and cpu.host() is not None
+def has_kernels(device: torch.device) -> bool:
+    if device.type == "cuda":  # ROCm's devices go by that name too.
+        return cuda.serves(device)
+    return device.type == "cpu" and cpu.host() is not None
 
 
 def backend_for(device: torch.device) -> Backend:
-    return cpu
+    return cuda if device.type == "cuda" else cpu

@@ -1,7 +1,7 @@
 """Whether a kernel may touch these tensors now. torch's private names are kept to this file."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -36,15 +36,26 @@ def uses_kernel(*values: Any) -> bool:
         return False
     if forward_ad._current_level >= 0 or (_function_modes() and _traces_before_dispatch()):
         return False
+    is_on_gpu = False
     for value in values:
-        if type(value) is not float and not (
+        if type(value) is float:
+            continue
+        if not (
             type(value) in _PLAIN_TYPES
             and value.dtype in _DTYPES
-            and _SERVED[_keys_of(value).raw_repr()]
+            and (kind := _SERVED[_keys_of(value).raw_repr()])
             and value.untyped_storage().data_ptr()
         ):
             return False
-    return True
+        if kind == "cuda":
+            is_on_gpu = True
+    return not is_on_gpu or _share_a_served_device(values)
+
+
+def _share_a_served_device(values: Iterable[Any]) -> bool:
+    """A mixture is left to torch, which refuses it unless the odd one is a number on the CPU."""
+    devices = {value.device for value in values if type(value) is not float}
+    return len(devices) == 1 and has_kernels(devices.pop())
 
 
 def _traces_before_dispatch() -> bool:
@@ -58,18 +69,34 @@ def _plain_keys(device: str) -> tuple[int, int]:
     return ordinary.raw_repr(), inference.raw_repr()
 
 
-class _Served(dict[int, bool]):
-    """For each set of dispatch keys, whether it is a plain tensor's on a device with kernels."""
+class _Served(dict[int, str | None]):
+    """For each set of dispatch keys, the kind of device if it is a plain tensor's on one that may
+    have kernels."""
 
-    def __missing__(self, keys: int) -> bool:
-        self[keys] = any(
-            keys in _plain_keys(device) and has_kernels(device.lower())
-            for device in ("CPU", "CUDA")
-        )
+    def __missing__(self, keys: int) -> str | None:
+        if keys in _plain_keys("CPU") and has_kernels(torch.device("cpu")):
+            self[keys] = "cpu"
+        else:
+            self[keys] = "cuda" if keys in _plain_keys("CUDA") else None
         return self[keys]
 
 
 _SERVED = _Served()
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """A test that other tensors have these types, dtypes, devices, shapes and strides.
+
+    It compares their dispatch keys together with the thread's, so it also notices any dispatch
+    mode, tracer or transform that has begun since. It keeps no tensor alive.
+    """
+    guards: Any = _C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its 3 µs of preparing for transforms, which the guard rules out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def forward_mode_is_active() -> bool:
@@ -137,7 +164,7 @@ def age_of(node: Any) -> int:
 
 def saved_slots(node: Any) -> Iterator[Any]:
     """Each tensor that an autograd node has saved, with its `data` and `register_hooks`."""
-    for name in _slot_names(type(node)):
+    for name in _slot_names(node.__class__):
         slots = getattr(node, name)
         yield from (s for s in (slots if isinstance(slots, tuple) else [slots]) if s is not None)
 

@@ -1,0 +1,81 @@
+"""Cutting a layout into tiles, one for each program, and a tile into blocks held in registers."""
+
+import math
+from dataclasses import dataclass
+
+from nonlin.kernels.layout import Layout, Tiling, Variant
+
+# 16 for each thread of four warps: two 16-byte loads in flight, even of a 16-bit input.
+BLOCK_ELEMENTS = 2048
+# Each width is a kernel of its own, so there are few.
+_WIDTHS = (2048, 512, 128, 32)
+_ELEMENTS_PER_WARP = 512
+# ROCm's warps have 64 threads, and a block has 1024 at most.
+_MOST_WARPS = 16
+# The longest row whose values fit in a multiprocessor's 65,536 registers. A gradient has more.
+_LONGEST_HELD_ROW, _LONGEST_HELD_GRADIENT_ROW = 16384, 8192
+_SWEEP_WIDTH = 4096
+# Column sums leave one line for each tile. So there are only enough tiles to fill a large GPU,
+# unless a running sum would grow long enough to drift.
+_TILES_OF_WHOLE_ROWS, _TILES = 512, 2048
+_FEWEST_TERMS, _MOST_TERMS = 4, 256
+
+
+@dataclass(frozen=True)
+class Block:
+    """What a kernel knows of a layout, beyond its variant. All else is an argument."""
+
+    rows: int
+    columns: int
+    warps: int
+    # Whether the layout is one run of elements, with no rows to find.
+    is_flat: bool
+    # Whether a row is longer than the block, and is read again for each level of reductions.
+    sweeps: bool
+    # It divides the number of columns and each stride between dense rows. 8 makes any access
+    # 16 bytes wide.
+    unit: int
+
+
+def tile(layout: Layout, whole_rows: bool, sums_columns: bool) -> Tiling:
+    """One block, or a stack of blocks where columns are summed. The device has no say in it."""
+    columns = _width(layout, whole_rows)
+    height = _height(columns)
+    if not sums_columns:
+        return Tiling(height, columns)
+    blocks = math.prod(Tiling(height, columns).counts(layout))
+    terms = math.ceil(blocks / (_TILES_OF_WHOLE_ROWS if whole_rows else _TILES))
+    return Tiling(height * min(max(terms, _FEWEST_TERMS), _MOST_TERMS), columns)
+
+
+def block_for(
+    variant: Variant, layout: Layout, tiling: Tiling, whole_rows: bool, is_gradient: bool
+) -> Block:
+    longest = _LONGEST_HELD_GRADIENT_ROW if is_gradient else _LONGEST_HELD_ROW
+    sweeps = whole_rows and tiling.columns > longest
+    rows, columns = _height(tiling.columns), _SWEEP_WIDTH if sweeps else tiling.columns
+    # Half as many elements for each thread, where it holds several values of each.
+    warps = rows * columns // _ELEMENTS_PER_WARP * (2 if is_gradient or sweeps else 1)
+    accesses = zip((*variant.inputs, *variant.outputs), layout.strides, strict=True)
+    between_rows = [each for access, steps in accesses if access.step == 1 for each in steps[:-1]]
+    unit = math.gcd(8, layout.columns, *between_rows)
+    is_flat = not whole_rows and not variant.outer_axes
+    if is_flat and unit < 8:  # One kernel serves all other lengths, as wide but for its last block.
+        unit = 1
+    return Block(rows, columns, min(warps, _MOST_WARPS), is_flat, sweeps, unit)
+
+
+def _width(layout: Layout, whole_rows: bool) -> int:
+    if whole_rows:
+        return max(_WIDTHS[-1], 1 << (layout.columns - 1).bit_length())
+    if len(layout.sizes) == 1:
+        return BLOCK_ELEMENTS
+    is_transposed = any(steps[-1] > 2 and 1 in steps[:-1] for steps in layout.strides)
+    if is_transposed:  # A tall block uses the whole of each line that it fetches.
+        return _WIDTHS[-1]
+    snug = (width for width in _WIDTHS if -layout.columns % width <= layout.columns / 8)
+    return next(snug, _WIDTHS[-1])
+
+
+def _height(width: int) -> int:
+    return max(1, BLOCK_ELEMENTS // width)

@@ -1,0 +1,68 @@
+"""Handing source to Triton, and launching on a tensor's device and its current stream."""
+
+import itertools
+import linecache
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# The lowering has chosen every fused multiply-add, and the hash wraps around on purpose.
+_OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False, "num_stages": 1}
+_ALIGNMENT = 16
+
+_serials = itertools.count()
+
+
+def load(source: str, integers: Sequence[str]) -> Any:
+    """The function in `source`. Its first launch compiles it for any values of `integers`."""
+    import triton
+    import triton.language as tl
+
+    # Triton asks `inspect` for the text, once, and `inspect` asks `linecache`.
+    file = f"<nonlin kernel {next(_serials)}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    try:
+        namespace = {"__name__": __name__, "tl": tl}
+        exec(compile(source, file, "exec"), namespace)
+        return triton.jit(namespace["nonlin_kernel"], do_not_specialize=integers)
+    finally:
+        linecache.cache.pop(file, None)
+
+
+def launcher(
+    function: Any, tiles: int, warps: int, integers: Sequence[int], device: torch.device
+) -> Callable[[Sequence[Any]], None]:
+    """A function of the operands, whose dtypes must be the same at each call.
+
+    Triton's own dispatch costs more than a small kernel takes. For NVIDIA it can choose another
+    kernel only by the pointers' alignment, so aligned calls repeat its first choice. For ROCm it
+    looks at the size of each storage too, and is always asked.
+    """
+    grid, index = (tiles, 1, 1), device.index
+    repeats = torch.version.hip is None
+    chosen = None
+
+    def launch(operands: Sequence[Any]) -> None:
+        nonlocal chosen
+        addresses = 0
+        for operand in operands:
+            if type(operand) is not float:
+                addresses |= operand.data_ptr()
+        is_usual = repeats and not addresses % _ALIGNMENT
+        if is_usual and chosen is not None:
+            chosen(*operands, *integers)
+            return
+        compiled = function[grid](*operands, *integers, num_warps=warps, **_OPTIONS)
+        if is_usual:
+            chosen = compiled[grid]
+
+    def launch_on_device(operands: Sequence[Any]) -> None:
+        # Triton takes the current device, and that device's current stream.
+        if torch.cuda.current_device() == index:
+            launch(operands)
+        else:
+            with torch.cuda.device(index):
+                launch(operands)
+
+    return launch_on_device

@@ -1,0 +1,189 @@
+"""Two stand-ins for a GPU, both fed with CPU tensors: one runs kernels, and one compiles them."""
+
+import functools
+import re
+import subprocess
+import tempfile
+import threading
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
+
+from nonlin.formula import Formula
+from nonlin.kernels import cuda, launcher
+from nonlin.kernels.cuda import jit
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
+# The interpreter rewrites triton.language for all threads while it runs.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def _forget_plans():
+    for formula in list(Formula._interned.values()):
+        formula.plans.clear()
+
+
+@contextmanager
+def _through_triton(*patches):
+    with ExitStack() as stack:
+        for patch in (mock.patch.object(launcher, "backend_for", lambda _: cuda), *patches):
+            stack.enter_context(patch)
+        _forget_plans()
+        stack.callback(_forget_plans)
+        yield
+
+
+def interpreted():
+    """Every launch goes to Triton's interpreter, corrected to round as hardware does."""
+    return _through_triton(mock.patch.object(jit, "launcher", _interpreting_launcher))
+
+
+def _interpreting_launcher(function, tiles, warps, integers, device):
+    def launch(operands):
+        with _ONE_AT_A_TIME, _like_hardware(), np.errstate(all="ignore"):
+            _Executor(function.fn, function.arg_names, (tiles,))(*operands, *map(_int64, integers))
+
+    return launch
+
+
+class _Executor(interpreter.GridExecutor):
+    """Works on the tensors themselves, where Triton's own would copy their storages."""
+
+    def _init_args_hst(self, args, keywords):
+        return args, keywords
+
+    def _restore_args_dev(self, *_):
+        pass
+
+
+def _int64(number):
+    return tl.tensor(interpreter.TensorHandle(np.array([number], np.int64), tl.int64), tl.int64)
+
+
+@contextmanager
+def _like_hardware():
+    builder = interpreter.interpreter_builder
+    with (
+        mock.patch.object(builder, "create_fma", _fused_multiply_add),
+        mock.patch.object(builder, "create_maxnumf", lambda a, b: builder.binary_op(a, b, np.fmax)),
+        mock.patch.object(builder, "options", _OPTIONS),
+        mock.patch.object(interpreter, "_convert_float", _convert_bfloat16),
+        # These two are compiled functions unless TRITON_INTERPRET was set before the import.
+        mock.patch.object(tl, "sum", functools.partial(_reduce, np.add)),
+        mock.patch.object(tl, "max", functools.partial(_reduce, np.fmax)),
+    ):
+        yield
+
+
+def _fused_multiply_add(x, y, z):
+    """The product is exact in float64. Rounding the sum to odd keeps a second rounding harmless."""
+    product, addend = x.data.astype(np.float64) * y.data, z.data.astype(np.float64)
+    total = product + addend
+    share = total - product
+    lost = (product - (total - share)) + (addend - share)
+    moves = (abs(lost) > 0) & (total.view(np.int64) & 1 == 0)
+    total[moves] = np.nextafter(total[moves], lost[moves] * np.inf)
+    return interpreter.TensorHandle(total.astype(np.float32), tl.float32)
+
+
+def _convert_bfloat16(data, source, target, rounding):
+    if source == tl.bfloat16:
+        return data.astype(np.uint32) << 16
+    return torch.from_numpy(data.copy()).bfloat16().view(torch.uint16).numpy()
+
+
+def _reduce(function, block, axis, keep_dims=False):
+    data = function.reduce(block.handle.data, axis, block.handle.data.dtype, keepdims=keep_dims)
+    kind = tl.block_type(block.dtype, list(data.shape)) if data.shape else block.dtype
+    return tl.tensor(interpreter.TensorHandle(np.atleast_1d(data), block.dtype), kind)
+
+
+@dataclass
+class Launch:
+    """What reached the driver."""
+
+    kernel: triton.compiler.CompiledKernel
+    grid: tuple[int, ...]
+    device: int | None
+    stream: object
+    arguments: tuple
+
+    @property
+    def assembly(self):
+        return self.kernel.asm.get("ptx") or self.kernel.asm["amdgcn"]
+
+    def registers_and_stack(self):
+        """For each thread, as ptxas has allotted them. Spilled registers lie on the stack."""
+        usage = self._dump("-res-usage")
+        return tuple(int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+
+    def _dump(self, option):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.kernel.asm["cubin"])
+            file.flush()
+            tool = triton.knobs.nvidia.cuobjdump.path
+            return subprocess.check_output([tool, option, file.name], text=True, stderr=subprocess.PIPE)
+
+
+class _Driver:
+    """A GPU's driver as Triton sees it. It notes each launch and runs nothing."""
+
+    def __init__(self, target):
+        self.target, self.launches, self.stream, self.device = target, [], "default stream", None
+        self._kernels = {}
+        self.utils = SimpleNamespace(
+            load_binary=lambda *_: (object(), object(), 0, 0, 1024),
+            get_device_properties=lambda _: {"max_shared_mem": 48 * 1024},
+        )
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self, self.device  # Triton keeps its kernels by device.
+
+    def get_current_stream(self, device):
+        return self.stream
+
+    def loaded(self, module, function, name, files, hash):
+        self._kernels[hash] = files
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, *rest):
+            kernel = triton.compiler.CompiledKernel(source, self._kernels[metadata.hash], None)
+            arguments = rest[5:]  # After the function, two kinds of metadata and two hooks.
+            self.launches.append(Launch(kernel, (x, y, z), self.device, stream, arguments))
+
+        return launch
+
+    def selecting(self, index):
+        return mock.patch.object(self, "device", index)
+
+
+@contextmanager
+def compiled_for(target):
+    """Launches take their real way through Triton, as far as the driver, which is given back."""
+    driver = _Driver(TARGETS[target])
+    with _through_triton(
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.knobs.runtime, "kernel_load_end_hook", driver.loaded),
+        mock.patch.object(torch.cuda, "current_device", lambda: driver.device),
+        mock.patch.object(torch.cuda, "device", driver.selecting),
+        mock.patch.object(torch.version, "hip", "7.0" if target.startswith("gfx") else None),
+    ):
+        yield driver
