@@ -18,34 +18,35 @@ def bench(*arguments):
 
 
 def test_json_holds_every_chosen_cell_and_progress_goes_to_stderr():
-    result = bench("catalogue", "--sizes", "2^10", "--dtypes", "float32,bfloat16", "--json")
+    result = bench("--sizes", "2^10", "--dtypes", "float32,bfloat16", "--json")
     report = json.loads(result.stdout)
-    cells = report["suites"]["catalogue"]["cells"]
-    assert {(cell["size"], cell["dtype"], cell["pass"]) for cell in cells} == {
+    cells = report["suites"]["headline"]["cells"]
+    assert {tuple(map(cell["labels"].get, ("size", "dtype", "pass"))) for cell in cells} == {
         (size, dtype, name)
         for size in (64, 1024)
         for dtype in ("float32", "bfloat16")
         for name in ("fwd", "fwd+bwd")
     }
-    assert all(list(cell["seconds"]) == ["nonlin", "eager", "copy"] for cell in cells)
+    assert all(list(cell["values"]) == ["nonlin", "eager"] for cell in cells)
     assert report["machine"]["torch"] == version("torch")
-    assert "catalogue 8/8" in result.stderr
+    assert "headline 8/8" in result.stderr
 
 
 def test_tables_and_page_cover_the_suites_that_time_the_function(tmp_path):
-    result = bench("--html", str(tmp_path / "bench.html"))
+    result = bench("all", "--html", str(tmp_path / "bench.html"))
     for text in (result.stdout, (tmp_path / "bench.html").read_text(encoding="utf-8")):
-        assert all(word in text for word in ("catalogue", "subnormal", "Machine", "Targets"))
+        assert all(word in text for word in ("catalogue", "subnormal", "Machine", "NumPy"))
         assert "formulas" not in text
         assert "startup" not in text
+    assert "<svg" in text
 
 
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["catalog"], "choose from catalogue"),
+        (["catalog"], "choose from headline, catalogue"),
         (["--functions", "selo"], "selu"),
-        (["formulas"], "snake"),
+        (["formulas"], "try headline"),
         (["--sizes", "big"], "2^16"),
         (["--sizes", "0"], "from 1 to"),
         (["--sizes", "2^60"], "from 1 to"),
@@ -59,6 +60,12 @@ def test_bad_input_gets_one_helpful_line(arguments, advice):
     assert (result.exit_code, result.stdout) == (1, "")
     [line] = result.stderr.splitlines()
     assert advice in line
+
+
+def test_options_that_leave_nothing_to_measure_are_an_error():
+    result = CliRunner().invoke(app, ["bench", "feed-forward", "--sizes", "64"])
+    assert result.exit_code == 1
+    assert "no cases" in result.stderr
 
 
 def test_without_a_compiler_the_error_names_the_way_out(tmp_path):

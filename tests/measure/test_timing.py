@@ -90,3 +90,10 @@ def test_format_seconds(seconds, text):
 def test_formatted_seconds_keep_three_figures(seconds):
     number, unit = format_seconds(seconds).split()
     assert float(number) * {"s": 1, "ms": 1e-3, "µs": 1e-6}[unit] == pytest.approx(seconds, 5e-3)
+
+
+def test_a_rest_comes_before_each_turn_and_the_call_that_wakes_up_is_not_timed(clock, monkeypatch):
+    monkeypatch.setattr(timing, "sleep", clock.log.append)
+    call = clock.task("a", itertools.chain([1, 1], itertools.cycle([9, 1])))
+    assert interleaved({"a": call}, seconds=0, min_rounds=2, rest=0.5) == {"a": 1}
+    assert clock.log[2:] == [0.5, "a", "a"] * 2

@@ -15,4 +15,4 @@ def test_targets_read_their_own_cells_the_right_way_up():
     cells = [Cell(case.labels, case.measure()) for case in cases]
     held, peak, speed = model_targets(subjects)
     assert held.is_met(held.figure(cells)) and not peak.is_met(peak.figure(cells))
-    assert speed.figure(cells) == cells[2].seconds["eager"] / cells[2].seconds["nonlin"]
+    assert speed.figure(cells) == cells[2].values["eager"] / cells[2].values["nonlin"]

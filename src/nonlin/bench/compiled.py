@@ -1,37 +1,27 @@
-"""torch.compile as a peer: compiled once for all sizes, and never quietly eager."""
+"""torch.compile as a peer: built for the threads and vectors in use, and never quietly eager."""
 
-import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from nonlin.bench.workloads import Function, Workload
-
-# Inductor chooses between a serial and a threaded loop by the first size that it sees.
-_FIRST_SIZE = 2**20
+from nonlin.bench.workloads import Function
 
 
-@functools.lru_cache(maxsize=1)
-def compiled(workload: Workload, dtype: torch.dtype, threads: int, backward: bool) -> Function:
-    """The workload under torch.compile, ready for one dtype, thread count and pass."""
+def compiled(eager: Function, warm: Callable[[Function], object], dynamic: bool) -> Function:
+    """`eager` under torch.compile. `warm` runs it once, and so has its passes compiled."""
 
-    def compiled_only(*inputs: Tensor) -> Tensor:
+    def compiled_only(*inputs: Any) -> Any:
         # Dynamo folds this test away, so it costs nothing unless dynamo has given up.
         if not torch.compiler.is_compiling():
             raise RuntimeError("it ran the function without compiling it")
-        return workload.eager(*inputs)
+        return eager(*inputs)
 
-    # All workloads share the code object above, and with it dynamo's limit on recompiling.
+    # All functions share the code object above, and with it dynamo's limit on recompiling.
     torch.compiler.reset()
-    # With more compile threads, a pool of workers would start up beside the timings.
-    function = torch.compile(
-        compiled_only, fullgraph=True, dynamic=True, options={"compile_threads": 1}
-    )
-    inputs = [
-        torch.ones(_FIRST_SIZE, dtype=dtype, requires_grad=backward) for _ in range(workload.inputs)
-    ]
+    function = torch.compile(compiled_only, fullgraph=True, dynamic=dynamic, options=settings())
     try:
-        function(*inputs)
+        warm(function)
     except RuntimeError as error:
         reason = str(error).strip().partition("\n")[0]
         raise OSError(
@@ -39,3 +29,10 @@ def compiled(workload: Workload, dtype: torch.dtype, threads: int, backward: boo
             "pass --no-compile to leave it out."
         ) from error
     return function
+
+
+def settings() -> dict[str, Any]:
+    """Inductor's options. Those that are stated become part of its disk cache's key."""
+    bits = {"AVX2": 256, "AVX512": 512}.get(torch.backends.cpu.get_cpu_capability())
+    # With more compile threads, a pool of workers would start up beside the timings.
+    return {"compile_threads": 1, "cpp.threads": torch.get_num_threads(), "cpp.simdlen": bits}

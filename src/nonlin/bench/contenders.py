@@ -1,11 +1,14 @@
 """Who competes at a point of a grid, and on which values."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from nonlin.bench import inputs
 from nonlin.bench.compiled import compiled
 from nonlin.bench.grid import Calls, Point
 from nonlin.bench.suite import Options
@@ -19,43 +22,82 @@ HARD_VALUES: dict[str, Callable[[Tensor], Tensor]] = {
     "subnormal": lambda normal: torch.finfo(normal.dtype).smallest_normal / 8 * normal,
 }
 
+# Inductor chooses between a serial and a threaded loop by the first size that it sees. So one
+# graph, first shown a medium size, serves all sizes from here up, and smaller ones get their own.
+_LEAST_SHARED_SIZE = 2**15
+
+
+def against_eager(point: Point, options: Options) -> Calls:
+    """nonlin and torch eager, on the same tensors."""
+    return _race(point, {})
+
 
 def against_peers(point: Point, options: Options) -> Calls:
-    """nonlin, torch eager, torch.compile and a copy, all on the same tensors."""
-    workload = point.workload
-    functions = {"nonlin": workload.nonlin, "eager": workload.eager}
-    if options.compile:
-        functions["compile"] = compiled(workload, point.dtype, point.threads, point.backward)
-    inputs, gradient = normal_tensors(point)
-    calls = {name: one_pass(function, inputs, gradient) for name, function in functions.items()}
-    sources = inputs if gradient is None else [*inputs, gradient]
-    return calls | {"copy": lambda: [source.clone() for source in sources]}
+    """nonlin, eager, and torch.compile with one graph for all sizes."""
+    return _race(point, _compile_entry(point, options))
+
+
+def against_static_peers(point: Point, options: Options) -> Calls:
+    """nonlin, eager, and torch.compile with a graph for this very shape."""
+    return against_peers(point, dataclasses.replace(options, static=True))
+
+
+def against_peers_and_copies(point: Point, options: Options) -> Calls:
+    """Adds two copies, wherever they move the same bytes as the function."""
+    more = _compile_entry(point, options)
+    if not point.backward and point.workload.inputs is inputs.dense:
+        (buffer,) = point.arguments()
+        more |= {"clone": torch.clone, "warm copy": buffer.copy_}
+    return _race(point, more)
 
 
 def across_values(point: Point, options: Options) -> Calls:
     """nonlin against itself, on ordinary values and on hard ones."""
-    inputs, gradient = normal_tensors(point)
-    samples = {"normal": inputs}
-    samples |= {name: list(map(harden, inputs)) for name, harden in HARD_VALUES.items()}
+    arguments, gradient = tensors(point)
+    samples = {"normal": arguments}
+    samples |= {name: list(map(harden, arguments)) for name, harden in HARD_VALUES.items()}
     function = point.workload.nonlin
     return {name: one_pass(function, values, gradient) for name, values in samples.items()}
 
 
-def normal_tensors(point: Point) -> tuple[list[Tensor], Tensor | None]:
-    """The inputs, and for a backward pass the incoming gradient.
+def tensors(point: Point) -> tuple[list[Any], Tensor | None]:
+    """The arguments, and for a backward pass the incoming gradient.
 
-    The gradient is dense, as a real layer's is. That of `.sum()` is one number, broadcast.
+    The gradient is dense and laid out like the result, as a real layer's is. That of `.sum()` is
+    one number, broadcast.
     """
-    generator = torch.Generator().manual_seed(0)
-    draw = functools.partial(torch.randn, point.size, dtype=point.dtype, generator=generator)
-    return [draw() for _ in range(point.workload.inputs)], draw() if point.backward else None
+    arguments = point.arguments()
+    if not point.backward:
+        return arguments, None
+    result = point.workload.eager(*arguments)
+    return arguments, result.copy_(inputs.normal(result.shape, result.dtype, seed=3))
 
 
 def one_pass(
-    function: Function, inputs: Sequence[Tensor], gradient: Tensor | None
+    function: Function, arguments: Sequence[Any], gradient: Tensor | None
 ) -> Callable[[], object]:
     """A call that runs forward, and then backward too if there is a gradient."""
     if gradient is None:
-        return functools.partial(function, *inputs)
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    return lambda: torch.autograd.grad(function(*leaves), leaves, gradient)
+        return functools.partial(function, *arguments)
+    leaves = [tensor.detach().requires_grad_() for tensor in arguments]
+    return lambda: torch.autograd.grad(function(*leaves), leaves, gradient, allow_unused=True)
+
+
+def _race(point: Point, more: dict[str, Function]) -> Calls:
+    workload = point.workload
+    functions = {"nonlin": workload.nonlin, "eager": workload.eager, **more, **workload.others}
+    arguments, gradient = tensors(point)
+    return {name: one_pass(function, arguments, gradient) for name, function in functions.items()}
+
+
+def _compile_entry(point: Point, options: Options) -> dict[str, Function]:
+    if not options.compile or point.workload.inputs is inputs.array:
+        return {}
+    if options.static or point.size < _LEAST_SHARED_SIZE:
+        return {"compile": _compiled_for(point, dynamic=False)}
+    return {"compile": _compiled_for(dataclasses.replace(point, size=inputs.MEDIUM), dynamic=True)}
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled_for(point: Point, dynamic: bool) -> Function:
+    return compiled(point.workload.eager, lambda each: one_pass(each, *tensors(point))(), dynamic)

@@ -9,16 +9,15 @@ from dataclasses import dataclass
 
 import torch
 
-from nonlin.bench.grid import settle_allocator, using_threads
-from nonlin.bench.suite import Case, Cell, Options, Target
+from nonlin.bench.compiled import settings
+from nonlin.bench.conditions import settle_allocator, using_threads
+from nonlin.bench.suite import HELD, INFERENCE, PEAK, TRAINING, Case, Cell, Options, Target
 from nonlin.measure.memory import allocated
 from nonlin.measure.timing import interleaved
 from nonlin.models import accelerate
 from nonlin.models.inputs import Sizes
 from nonlin.models.loading import blaming_the_model, load
 from nonlin.models.runner import Runner, twin
-
-HELD, PEAK, TRAINING, INFERENCE = "held memory", "peak memory", "training step", "inference"
 
 # Two runs of the same code differ by about this much.
 _NO_SLOWER = 0.98
@@ -109,7 +108,7 @@ def _runners(subject: Subject, dtype: str, threads: int, compile: bool) -> dict[
     if compile:
         torch.compiler.reset()
         models["compile"] = twin(workload.model)
-        models["compile"].compile(options={"compile_threads": 1})
+        models["compile"].compile(options=settings())
     return {name: Runner(model, workload.inputs) for name, model in models.items()}
 
 

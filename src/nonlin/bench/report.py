@@ -1,14 +1,14 @@
-"""A benchmark run as tables."""
+"""A benchmark run as tables and plots."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nonlin.bench.plot import lead_figure
 from nonlin.bench.result import SuiteResult, Verdict
 from nonlin.bench.suite import Cell, Labels
-from nonlin.display import Report, Table
-from nonlin.measure.memory import format_bytes
-from nonlin.measure.timing import format_seconds
+from nonlin.bench.wording import describe, label_text, quantity
+from nonlin.display import Figure, Report, Table
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class BenchReport(Report):
     title = "nonlin bench"
 
     def to_dict(self) -> dict[str, Any]:
-        suites = {result.suite.name: result.to_dict() for result in self.results}
+        suites = {result.name: result.to_dict() for result in self.results}
         return {"machine": self.machine, "suites": suites}
 
     def tables(self) -> list[Table]:
@@ -30,63 +30,69 @@ class BenchReport(Report):
             tables.append(_cells_table(result))
             if len(result.means()) > 1:
                 tables.append(_means_table(result))
-        machine = Table("Machine", ["", ""], list(self.machine.items()))
-        return [*tables, machine, _targets_table(self.results)]
+        tables.append(Table("Machine", ["", ""], list(self.machine.items())))
+        targets = targets_table(self.results)
+        return [*tables, targets] if targets.rows else tables
+
+    def figures(self) -> list[Figure]:
+        return [figure for figure in map(lead_figure, self.results) if figure]
 
 
-def describe(labels: Labels) -> str:
-    """Labels in a line: "function gelu, size 2^16"."""
-    return ", ".join(f"{name} {_label(value)}" for name, value in labels.items())
+def shared_labels(result: SuiteResult) -> Labels:
+    return {name: values[0] for name, values in result.label_values().items() if len(values) == 1}
 
 
-def _cells_table(result: SuiteResult) -> Table:
-    suite, first = result.suite, result.cells[0]
-    varying = result.varying_labels()
-    shared = {name: value for name, value in first.labels.items() if name not in varying}
-    notes = [f"Median times; {describe(shared)}." if shared else "Median times."]
-    if suite.baseline:
-        notes.append(f"In brackets: the figure as a multiple of the {suite.baseline} column's.")
+def targets_table(results: Sequence[SuiteResult]) -> Table:
     rows = [
-        [*(_label(cell.labels[name]) for name in varying), *_times(result, cell)]
-        for cell in result.cells
-    ]
-    return Table(f"{suite.name}: {suite.description}", [*varying, *first.seconds], rows, notes)
-
-
-def _times(result: SuiteResult, cell: Cell) -> list[str]:
-    brackets = {name: f" ({ratio:.2f}x)" for name, ratio in result.ratios(cell).items()}
-    show = format_bytes if cell.is_memory else format_seconds
-    return [show(time) + brackets.get(name, "") for name, time in cell.seconds.items()]
-
-
-def _means_table(result: SuiteResult) -> Table:
-    means = result.means()
-    rows = [
-        [describe(mean.labels) or "all", *(f"{ratio:.2f}x" for ratio in mean.ratios.values())]
-        for mean in means
-    ]
-    title = f"{result.suite.name}: time over {result.suite.baseline}, geometric means"
-    return Table(title, ["cases", *means[0].ratios], rows)
-
-
-def _targets_table(results: Sequence[SuiteResult]) -> Table:
-    rows = [
-        [result.suite.name, *_verdict_row(verdict, result.standard)]
+        [result.name, *_verdict_row(verdict, result.standard)]
         for result in results
-        for verdict in result.verdicts()
+        for verdict in result.verdicts
     ]
-    all_standard = all(result.standard for result in results)
+    all_standard = all(result.standard for result in results if result.verdicts)
     notes = [] if all_standard else ["* On the chosen cases, not those that the target is set for."]
     return Table("Targets", ["suite", "target", "goal", "measured", "verdict"], rows, notes)
 
 
 def _verdict_row(verdict: Verdict, standard: bool) -> list[str]:
-    show = format_seconds if verdict.unit == "s" else "{:.2f}x".format
-    goal = f"{'at least' if verdict.higher_is_better else 'at most'} {show(verdict.bound)}"
+    side = "at least" if verdict.higher_is_better else "at most"
+    bound, measured = (quantity(each, verdict.unit) for each in (verdict.bound, verdict.measured))
     outcome = ("met" if verdict.met else "missed") + ("" if standard else "*")
-    return [verdict.target, goal, show(verdict.measured), outcome]
+    return [verdict.target, f"{side} {bound}", measured, outcome]
 
 
-def _label(value: str | int) -> str:
-    is_large_power_of_two = isinstance(value, int) and value >= 1024 and value.bit_count() == 1
-    return f"2^{int(value).bit_length() - 1}" if is_large_power_of_two else str(value)
+def _cells_table(result: SuiteResult) -> Table:
+    varying, contenders = result.varying_labels(), result.contenders()
+    notes = [f"Every row: {describe(shared)}."] if (shared := shared_labels(result)) else []
+    if result.baseline:
+        notes.append(f"In brackets: as a multiple of the {result.baseline} column.")
+    if losses := result.losses():
+        notes.append(f"nonlin is behind a peer in {len(losses)} of {len(result.cells)} cells.")
+    rows = [
+        [
+            *(label_text(cell.labels.get(name, "")) for name in varying),
+            *(_entry(result, cell, name) for name in contenders),
+        ]
+        for cell in result.cells
+    ]
+    return Table(f"{result.name}: {result.description}", [*varying, *contenders], rows, notes)
+
+
+def _entry(result: SuiteResult, cell: Cell, name: str) -> str:
+    if name not in cell.values:
+        return ""
+    ratio = result.ratios(cell).get(name)
+    return quantity(cell.values[name], cell.unit) + ("" if ratio is None else f" ({ratio:.2f}x)")
+
+
+def _means_table(result: SuiteResult) -> Table:
+    means = result.means()
+    names = list(means[-1].ratios)
+    rows = [
+        [
+            describe(mean.labels) or "all",
+            *(quantity(mean.ratios[name], "x") if name in mean.ratios else "" for name in names),
+        ]
+        for mean in means
+    ]
+    title = f"{result.name}: time over {result.baseline}, geometric means"
+    return Table(title, ["cases", *names], rows)

@@ -14,33 +14,45 @@ Track = Callable[[Suite, Sequence[Case]], Iterable[Case]]
 def run(
     names: Sequence[str] = (), options: Options | None = None, track: Track | None = None
 ) -> BenchReport:
-    """Run the named suites, or all. `track` passes on a suite's cases, and can show progress."""
+    """Run the named suites: "all" of them, or by default the headline.
+
+    `track` passes on a suite's cases, and can show progress.
+    """
     options = options or Options()
-    suites = [_suite(name) for name in dict.fromkeys(names or SUITES)]
+    suites = _choose(names or ["headline"])
     _check_functions(options.functions, suites)
     results = []
     for suite in suites:
         if cases := suite.cases(options):
             tracked = track(suite, cases) if track else cases
             cells = [Cell(case.labels, case.measure()) for case in tracked]
-            results.append(SuiteResult(suite, cells, standard=_are_standard(cases, suite)))
+            results.append(SuiteResult.judge(suite, cells, _is_standard(suite, cases, options)))
+    if not results:
+        raise ValueError("the chosen suites have no cases with these options on this machine")
     return BenchReport(describe_machine(), results)
 
 
-def _suite(name: str) -> Suite:
-    if name not in SUITES:
-        raise ValueError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}")
-    return SUITES[name]
+def _choose(names: Sequence[str]) -> list[Suite]:
+    for name in names:
+        if name not in SUITES and name != "all":
+            raise ValueError(f"unknown suite {name!r}; choose from {', '.join(SUITES)} or all")
+    return [SUITES[name] for name in (SUITES if "all" in names else dict.fromkeys(names))]
 
 
 def _check_functions(wanted: Sequence[str], suites: Sequence[Suite]) -> None:
-    labels = [case.labels for suite in suites for case in suite.cases(Options())]
-    known = dict.fromkeys(str(each["function"]) for each in labels if "function" in each)
+    known = dict.fromkeys(name for suite in suites for name in _functions(suite))
     for name in wanted:
         if name not in known:
-            choices = ", ".join(known) or "none"
-            raise ValueError(f"no chosen suite times {name!r}; their functions: {choices}")
+            others = ", ".join(each.name for each in SUITES.values() if name in _functions(each))
+            advice = f"try {others}" if others else f"they time {', '.join(known) or 'none'}"
+            raise ValueError(f"no chosen suite times {name!r}; {advice}")
 
 
-def _are_standard(cases: Sequence[Case], suite: Suite) -> bool:
-    return [case.labels for case in cases] == [case.labels for case in suite.cases(Options())]
+def _functions(suite: Suite) -> list[str]:
+    labels = [case.labels for case in suite.cases(Options())]
+    return [str(each["function"]) for each in labels if "function" in each]
+
+
+def _is_standard(suite: Suite, cases: Sequence[Case], options: Options) -> bool:
+    usual = [case.labels for case in suite.cases(Options())]
+    return options.compile and [case.labels for case in cases] == usual

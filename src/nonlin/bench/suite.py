@@ -9,6 +9,12 @@ Labels = dict[str, str | int]
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 
+# Values of the label "measure". A cell whose measure ends in "memory" is in bytes, not seconds.
+HELD, PEAK, TRAINING, INFERENCE = "held memory", "peak memory", "training step", "inference"
+
+# The contenders that nonlin loses to if it is slower. The others are floors, or nonlin itself.
+PEERS = ("eager", "compile", "onnxruntime", "jax")
+
 # In float32 this is 1 GiB a tensor, and an eager formula holds about ten of them.
 _LARGEST_SIZE = 2**28
 
@@ -22,7 +28,9 @@ class Options:
     dtypes: Sequence[str] = ()
     threads: Sequence[int] = ()
     compile: bool = True
-    seconds: float = 0.4
+    # Whether torch.compile builds a graph for each shape even in suites with many.
+    static: bool = False
+    seconds: float = 0.3
 
     def __post_init__(self) -> None:
         _check_counts("size", self.sizes, most=_LARGEST_SIZE)
@@ -42,7 +50,7 @@ def _check_counts(name: str, counts: Sequence[int], most: int) -> None:
 
 @dataclass(frozen=True)
 class Case:
-    """One row to be measured. `measure` returns each contender's seconds."""
+    """One row to be measured. `measure` returns each contender's seconds, or bytes."""
 
     labels: Labels
     measure: Callable[[], dict[str, float]]
@@ -53,25 +61,37 @@ class Cell:
     """A measured case."""
 
     labels: Labels
-    seconds: dict[str, float]
+    values: dict[str, float]
 
     @property
-    def is_memory(self) -> bool:
-        """Whether its figures are bytes, as its "measure" label then says."""
-        return str(self.labels.get("measure")).endswith("memory")
+    def unit(self) -> str:
+        return "B" if str(self.labels.get("measure")).endswith("memory") else "s"
+
+    @property
+    def lead(self) -> float | None:
+        """The best peer's value over nonlin's: below 1 is a loss. None if there is no such pair."""
+        peers = [self.values[name] for name in PEERS if name in self.values]
+        return min(peers) / self.values["nonlin"] if peers and "nonlin" in self.values else None
+
+    @property
+    def is_loss(self) -> bool:
+        return self.lead is not None and self.lead < 1
 
     def ratios(self, baseline: str) -> dict[str, float]:
-        """Every other contender's time, as a multiple of the baseline's."""
+        """Every other contender's value, as a multiple of the baseline's."""
         return {
-            name: seconds / self.seconds[baseline]
-            for name, seconds in self.seconds.items()
+            name: value / self.values[baseline]
+            for name, value in self.values.items()
             if name != baseline
         }
 
 
 @dataclass(frozen=True)
 class Target:
-    """A figure drawn from a suite's cells, and the bound that it should keep."""
+    """A figure drawn from a suite's cells, and the bound that it should keep.
+
+    The figure is NaN if no cell bears on it. The unit is "x" for a ratio, "s" or "B".
+    """
 
     description: str
     figure: Callable[[Sequence[Cell]], float]

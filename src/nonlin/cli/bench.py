@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from nonlin.bench import SUITES, Options, run
-from nonlin.bench.report import describe
 from nonlin.bench.suite import DTYPES, Case, Suite
+from nonlin.bench.wording import describe
 from nonlin.cli.output import HtmlOption, JsonOption, emit, stdout_to_stderr
 
 Repeated = list[str] | None
 
 SuitesArgument = Annotated[
     Repeated,
-    typer.Argument(metavar="SUITE", help=f"Any of {', '.join(SUITES)}. Default: all."),
+    typer.Argument(metavar="SUITE", help=f"Any of {', '.join(SUITES)}, or all. Default: headline."),
 ]
 FunctionsOption = Annotated[
     Repeated, typer.Option("--functions", metavar="NAMES", help="Only these, such as gelu,silu.")
@@ -34,6 +34,9 @@ ThreadsOption = Annotated[
 CompileOption = Annotated[
     bool, typer.Option(help="Include torch.compile, which needs a C++ compiler.")
 ]
+StaticOption = Annotated[
+    bool, typer.Option("--static", help="Have torch.compile build a graph for each shape.")
+]
 SecondsOption = Annotated[float, typer.Option(help="The least time to spend timing each case.")]
 
 
@@ -44,6 +47,7 @@ def bench(
     dtypes: DtypesOption = None,
     threads: ThreadsOption = None,
     compile: CompileOption = Options.compile,
+    static: StaticOption = Options.static,
     seconds: SecondsOption = Options.seconds,
     json: JsonOption = False,
     html: HtmlOption = None,
@@ -55,6 +59,7 @@ def bench(
         dtypes=_items(dtypes),
         threads=[parse_count(count) for count in _items(threads)],
         compile=compile,
+        static=static,
         seconds=seconds,
     )
     with stdout_to_stderr():

@@ -1,8 +1,9 @@
-"""Tables as HTML: a fragment for notebooks, or one page that needs no other file."""
+"""Figures and tables as HTML: a fragment for notebooks, or one page that needs no other file."""
 
 from collections.abc import Sequence
 from html import escape
 
+from nonlin.display.figure import Figure
 from nonlin.display.table import Table
 
 _STYLE = """
@@ -14,15 +15,16 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 0.25rem 0.75rem; vertical-align: top; white-space: pre-line; }
 th { border-bottom: 1px solid #888; }
 tbody tr:nth-child(even) { background: #8881; }
+svg { height: auto; max-width: 100%; }
 p { margin: 0.5rem 0 0; opacity: 0.75; }
 """
 
 
-def fragment(tables: Sequence[Table]) -> str:
-    return "\n".join(map(_section, tables))
+def fragment(tables: Sequence[Table], figures: Sequence[Figure] = ()) -> str:
+    return "\n".join([*map(_figure, figures), *map(_table, tables)])
 
 
-def page(title: str, tables: Sequence[Table]) -> str:
+def page(title: str, tables: Sequence[Table], figures: Sequence[Figure] = ()) -> str:
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -33,17 +35,26 @@ def page(title: str, tables: Sequence[Table]) -> str:
 </head>
 <body>
 <h1>{escape(title)}</h1>
-{fragment(tables)}
+{fragment(tables, figures)}
 </body>
 </html>
 """
 
 
-def _section(table: Table) -> str:
-    lines = [f"<h2>{escape(table.title)}</h2>"]
-    if table.rows:
-        lines.append(_grid(table))
-    lines += [f"<p>{escape(note)}</p>" for note in table.notes]
+def _figure(figure: Figure) -> str:
+    try:
+        return _section(figure.title, [figure.svg()], [figure.caption] if figure.caption else [])
+    except ImportError as error:
+        # The rest of the page may have taken long to measure, so it is still written.
+        return _section(figure.title, [], [str(error)])
+
+
+def _table(table: Table) -> str:
+    return _section(table.title, [_grid(table)] if table.rows else [], table.notes)
+
+
+def _section(title: str, body: Sequence[str], notes: Sequence[str]) -> str:
+    lines = [f"<h2>{escape(title)}</h2>", *body, *(f"<p>{escape(note)}</p>" for note in notes)]
     return "\n".join(["<section>", *lines, "</section>"])
 
 

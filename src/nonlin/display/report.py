@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nonlin.display.figure import Figure
 from nonlin.display.page import fragment, page
 from nonlin.display.table import Table
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class Report(ABC):
     """A result that prints as tables, and converts to a dict, JSON or HTML.
 
-    A subclass gives `to_dict` and `tables`, and may set `title`, which heads its HTML page.
+    A subclass gives `to_dict` and `tables`, and may give `figures` and a `title` for its page.
     """
 
     title = "nonlin"
@@ -34,6 +35,10 @@ class Report(ABC):
     def tables(self) -> list[Table]:
         """What a person reads."""
 
+    def figures(self) -> list[Figure]:
+        """Plots for the HTML page and for notebooks, where they come before the tables."""
+        return []
+
     def to_json(self) -> str:
         """`to_dict()` as strict JSON, where null stands for NaN and the infinities."""
         finite = json.loads(json.dumps(self.to_dict()), parse_constant=lambda _: None)
@@ -41,7 +46,7 @@ class Report(ABC):
 
     def to_html(self) -> str:
         """One self-contained page."""
-        return page(self.title, self.tables())
+        return page(self.title, self.tables(), self.figures())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the HTML page, or JSON if the name ends in `.json`."""
@@ -60,4 +65,4 @@ class Report(ABC):
         return renderable(self.tables())
 
     def _repr_html_(self) -> str:
-        return fragment(self.tables())
+        return fragment(self.tables(), self.figures())

@@ -5,7 +5,7 @@ import random
 import statistics
 import timeit
 from collections.abc import Callable, Mapping
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import TypeVar
 
 Name = TypeVar("Name")
@@ -17,13 +17,18 @@ _SENSITIVE_SECONDS = 5e-3
 
 
 def interleaved(
-    calls: Mapping[Name, Callable[[], object]], seconds: float = 1.0, min_rounds: int = 5
+    calls: Mapping[Name, Callable[[], object]],
+    seconds: float = 1.0,
+    min_rounds: int = 5,
+    rest: float = 0.0,
 ) -> dict[Name, float]:
     """The median seconds that one call of each callable takes.
 
     After a warm-up they take turns, in a new order each round, so that drift and each one's
     after-effects fall on all alike. Rounds go on for `seconds` in all, and at least `min_rounds`
     times. A callable that works asynchronously must wait for its own result.
+
+    `rest` is a pause before each turn, in which the last one's idle threads can stop spinning.
     """
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be finite and not negative, got {seconds}")
@@ -35,6 +40,9 @@ def interleaved(
     while rounds < min_rounds or perf_counter() < deadline:
         shuffle(order)
         for sampler in order:
+            if rest:
+                sleep(rest)
+                sampler.call()
             sampler.sample()
         rounds += 1
     return {name: statistics.median(sampler.times) for name, sampler in samplers.items()}
