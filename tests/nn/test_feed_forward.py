@@ -72,8 +72,7 @@ def test_a_learned_activation_and_a_foreign_module(gated, x):
 def test_holds_only_the_pre_activations_or_nothing(chunk, dropout, gated):
     block = FeedForward(32, 512, gated=gated, dropout=dropout, chunk=chunk)
     x = torch.randn(256, 32, requires_grad=True)
-    block(x)
-    y, memory = allocated(lambda: block(x))
+    y, memory = block(x), allocated(lambda: block(x))
     hidden_tensors = (memory.held - y.nbytes) / (256 * 512 * 4)
     assert hidden_tensors == pytest.approx(0 if chunk else 1 + gated, abs=0.1)
 
@@ -85,7 +84,7 @@ def test_checkpointing_under_autocast_changes_no_gradient(reentrant, x):
     def gradients(run):
         block.zero_grad()
         torch.manual_seed(1)
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             y = run(x)
         y.float().square().sum().backward()
         return [parameter.grad for parameter in block.parameters()]

@@ -118,7 +118,7 @@ def test_forward_mode(case, x):
 def test_autocast_gives_torchs_dtype(name, dtype, x):
     x = x.to(dtype)
     arguments = [torch.tensor([0.25])] if name == "prelu" else []
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(x.device.type, torch.bfloat16):
         found, expected = (getattr(space, name)(x, *arguments) for space in (nonlin, F))
     torch.testing.assert_close(found, expected)
 
@@ -136,7 +136,7 @@ def test_checkpointing_under_autocast_changes_no_gradient(reentrant, x):
 
     def gradients(run):
         block.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             y = run(x.view(8, 12))
         y.float().square().sum().backward()
         return [parameter.grad for parameter in block.parameters()]

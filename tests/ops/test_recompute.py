@@ -12,6 +12,7 @@ from nonlin.ops.recompute import release
 
 CHAINS = {
     "activation": nonlin.gelu,
+    "in place": lambda x: nonlin.silu(x * 2, inplace=True),
     "packed": lambda x: nonlin.swiglu(torch.cat([x, x], -1), layout="first"),
     "norm": lambda x: nonlin.layer_norm(x, 32),
     "dropout after an activation": lambda x: nonlin.dropout(nonlin.silu(x), 0.3),
@@ -39,7 +40,7 @@ def run(chain, releasing, autocast=False):
     """The gradients, the bytes released, and whether the hidden tensor is gone."""
     torch.manual_seed(0)
     x, weights = torch.randn(2, 9, 32, requires_grad=True), torch.randn(2, 32, 5).requires_grad_()
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast(x.device.type, enabled=autocast):
         hidden = chain(x)
         y = hidden @ weights[0] + hidden @ weights[1]
     memory = weakref.ref(hidden.untyped_storage())

@@ -27,7 +27,7 @@ LAYOUTS = {
 
 @pytest.fixture
 def x():
-    return torch.randn(2, 3, 5, 38, generator=torch.Generator().manual_seed(0))
+    return torch.randn(2, 3, 5, 38)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -104,6 +104,7 @@ def test_a_jagged_tensor():
     torch.testing.assert_close(list(found.unbind()), [F.silu(part) for part in parts])
 
 
+@pytest.mark.cpu_only
 def test_a_distributed_tensor(x):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -120,7 +121,9 @@ def test_a_distributed_tensor(x):
         torch.distributed.destroy_process_group()
 
 
-def test_more_than_two_to_the_31_elements():
+def test_more_than_two_to_the_31_elements(pytestconfig):
+    if pytestconfig.getoption("device") == "interpreter":
+        pytest.skip("Too slow to interpret; tests/cuda reaches as far with a long stride.")
     period = torch.linspace(-4, 4, 1021).bfloat16()  # A prime, so a wrapped offset shows.
     x = period.repeat(2**31 // len(period) + 2)
     nonlin.silu(x, inplace=True)  # In place, to need only 4 GiB.
@@ -133,6 +136,7 @@ def test_more_than_two_to_the_31_elements():
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.cpu_only
 def test_numpy_in_and_out(dtype):
     array = np.linspace(-4, 4, 60, dtype=dtype).reshape(6, 10)
     wide = array.astype(np.float64)
@@ -157,11 +161,13 @@ def test_numpy_in_and_out(dtype):
     ],
     ids=["transposed", "reversed", "read-only", "byte-swapped"],
 )
+@pytest.mark.cpu_only
 def test_numpy_views(view):
     array = view(np.linspace(-4, 4, 60, dtype=np.float32).reshape(6, 10))
     np.testing.assert_allclose(nonlin.tanh(array), np.tanh(array), rtol=1e-6)
 
 
+@pytest.mark.cpu_only
 def test_numpy_in_place_writes_into_the_array():
     array = np.linspace(-4, 4, 60, dtype=np.float32)
     expected = np.maximum(array, 0)
@@ -169,6 +175,7 @@ def test_numpy_in_place_writes_into_the_array():
     np.testing.assert_array_equal(array, expected)
 
 
+@pytest.mark.cpu_only
 def test_numpy_in_place_on_a_reversed_view_is_never_lost():
     array = np.array([-1.0, 2.0], dtype=np.float32)
     try:
@@ -179,6 +186,7 @@ def test_numpy_in_place_on_a_reversed_view_is_never_lost():
         assert array.tolist() == [0, 2]
 
 
+@pytest.mark.cpu_only
 def test_numpy_in_place_refuses_a_read_only_array():
     array = np.full(8, -1, dtype=np.float32)
     array.flags.writeable = False

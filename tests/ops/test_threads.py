@@ -13,6 +13,8 @@ import torch.nn.functional as F
 import nonlin
 from support.catalogue import gradient
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.fixture
 def set_threads():

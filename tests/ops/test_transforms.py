@@ -100,6 +100,7 @@ def test_export_holds_only_standard_operators(strict):
     torch.testing.assert_close(by_name(program.module()(X[:3])), exact(0, X[:3]))
 
 
+@pytest.mark.cpu_only
 def test_onnx_holds_only_standard_operators():
     program = torch.onnx.export(Catalogue().eval(), (EXAMPLE,), dynamo=True, verbose=False)
     assert {node.domain for node in program.model_proto.graph.node} == {""}

@@ -67,7 +67,7 @@ class Contract:
         return WorstError(*self._largest(ulps), *self._largest(shares))
 
     def _largest(self, errors: Tensor) -> tuple[float, float]:
-        index = int(errors.numpy().argmax())  # Several times as fast as torch's argmax.
+        index = int(errors.numpy(force=True).argmax())  # Several times as fast as torch's argmax.
         return errors[index].item(), self.x[index].item()
 
 
@@ -191,7 +191,7 @@ def _measure(
     # Where an input equals a rounded parameter, torch may put it on the other side of a jump
     # than float64 does, and the contract follows torch.
     settings = activation.defaults | values
-    parameters = [settings[name] for name in activation.defaults if settings[name]]
+    parameters: list[Any] = [settings[name] for name in activation.defaults if settings[name]]
     x = without(sample_inputs(dtype), [sign * each for each in parameters for sign in (1, -1)])
 
     value, first, second = _in_float64(activation, values, x)

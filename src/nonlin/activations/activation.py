@@ -47,7 +47,10 @@ class Activation(Generic[P]):
         self._definition = definition
         self._arguments = (*definition.arguments, "inplace")
         self._usual_choice = tuple(choices[0] for choices in self.options.values())
-        self._usual_values = list(self.defaults.values())
+        self._usual_values: list[Any] = list(self.defaults.values())
+        usual_by_name = self.defaults | dict(zip(self.options, self._usual_choice, strict=True))
+        self._usual = tuple(usual_by_name[name] for name in definition.arguments)
+        self._usual_types = tuple(map(type, self._usual))
         usual = definition.folded.get(self._usual_choice)
         # The formula of the input alone, with every default folded in, if all have one.
         self.usual_formula = usual.value if usual else None
@@ -56,9 +59,10 @@ class Activation(Generic[P]):
     def __call__(self, input: Array, *args: P.args, **kwargs: P.kwargs) -> Array: ...
     @overload
     def __call__(self, input: Array, *args: Any, inplace: bool, **kwargs: Any) -> Array: ...
-    def __call__(self, input: Any, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
-        if not args and not kwargs and type(input) is Tensor and self.usual_formula is not None:
-            return pointwise(self.usual_formula, input, inplace=inplace)
+    def __call__(self, input: Any, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
+        if not kwargs and type(input) is Tensor and self.usual_formula is not None:  # noqa: SIM102
+            if not args or (tuple(map(type, args)) == self._usual_types and args == self._usual):
+                return pointwise(self.usual_formula, input, inplace=inplace)
         forms, values, positional_inplace = self._bind(args, kwargs)
         return self._apply(forms.value, input, values, inplace or positional_inplace)
 
@@ -85,6 +89,7 @@ class Activation(Generic[P]):
         tensors: list[Any] = [gate] if up is None else [gate, up]
         bound = self.bound(*args, **kwargs) if uses_kernel(*tensors) else None
         if bound is None:
+            first: Any
             first, second = tensors if cut is None else cut(tensors[0])
             return self(first, *args, **kwargs) * second
         formula, values = bound
@@ -144,8 +149,8 @@ class Activation(Generic[P]):
     @property
     def __signature__(self) -> inspect.Signature:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        usual = {name: value for name, value in self.defaults.items() if value is not None}
-        usual |= dict(zip(self.options, self._usual_choice, strict=True)) | {"inplace": False}
+        given = zip(self._arguments, (*self._usual, False), strict=True)
+        usual = {name: value for name, value in given if value is not None}
         return inspect.Signature(
             [
                 inspect.Parameter(name, kind, default=usual.get(name, inspect.Parameter.empty))
@@ -173,7 +178,7 @@ class Activation(Generic[P]):
         choice = self._usual_choice
         if self.options:
             choice = tuple([self._option(name, given) for name in self.options])
-        values = [given.get(name, default) for name, default in self.defaults.items()]
+        values: list[Any] = [given.get(name, default) for name, default in self.defaults.items()]
         are_floats = True
         for index, value in enumerate(values):
             if type(value) is not float:

@@ -1,6 +1,7 @@
 """Exponential linear units."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ def xielu(
 
     Huang and Schlag (2024).
     """
-    far = alpha_n * torch.expm1(torch.minimum(x, eps)) + (beta - alpha_n) * x  # type: ignore[arg-type]
+    far = alpha_n * torch.expm1(torch.minimum(x, cast(Tensor, eps))) + (beta - alpha_n) * x
     # The two terms of `far` cancel near 0, where a learned αₙ can put a zero of the function.
     near = x * (alpha_n * x * _bend(x) + beta)
     negative = torch.where((x > -0.5) & (x < eps), near, far)

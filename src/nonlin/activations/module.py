@@ -73,7 +73,8 @@ class ActivationModule(torch.nn.Module):
         """As `Activation.gated`, with this module's values."""
         cut = halves(gate, up, layout, dim)
         if cut is not None and any(_is_per_channel(getattr(self, name)) for name in self._names):
-            return self.gated(*cut(gate))  # The channels are those of a half.
+            first, second = cut(gate)  # The channels are those of a half.
+            return self.gated(first, second)
         return self.activation.gated(gate, up, layout=layout, dim=dim, **self._values(gate))
 
     def bound(self, input: Tensor) -> tuple[Formula, list[Any]] | None:

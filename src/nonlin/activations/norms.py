@@ -126,18 +126,25 @@ def _tensor_or_none(value: Any) -> Tensor | None:
 
 @functools.cache
 def _layer_norm() -> RowOperation:
-    is_huge = row_max(abs(X)) > _HUGE
-    scale = where(is_huge, _SHRINK, 1)
-    # A large mean is rounded coarsely. The mean of what remains puts that right.
-    rough = X * scale - row_sum(X * (1 / COUNT)) * scale
-    drift = row_mean(rough)
-    variance = Node("relu", row_mean(rough * rough) - drift * drift)
-    inverse = 1 / Node("sqrt", variance + where(is_huge, _SHRUNKEN_EPS, _EPS))
-    normal = (rough - drift) * inverse
-
     weighted = INCOMING * _WEIGHT
-    along = (row_mean(weighted * rough) - drift * row_mean(weighted)) * inverse
-    of_input = (weighted - row_mean(weighted) - normal * along) * (inverse * scale)
+    mean, square = row_mean(X), row_mean(X * X)
+    # One sweep serves, unless a large mean cancels in the variance or the squares overflow.
+    is_hard = ~((2 * mean * mean <= square) & (square < _HUGE**2))
+    is_huge = row_max(abs(X), is_hard) > _HUGE
+    scale = where(is_hard & is_huge, _SHRINK, 1)
+    rough = X * scale - where(is_hard, row_sum(X * (1 / COUNT), is_hard) * scale, 0)
+
+    def moment(term: Node, unshifted: Node) -> Node:
+        return where(is_hard, row_mean(term, is_hard), unshifted)
+
+    drift = moment(rough, mean)
+    variance = Node("relu", moment(rough * rough, square) - drift * drift)
+    inverse = 1 / Node("sqrt", variance + where(is_hard & is_huge, _SHRUNKEN_EPS, _EPS))
+    normal = rough * inverse - drift * inverse
+
+    across = row_mean(weighted)
+    along = (moment(weighted * rough, row_mean(weighted * X)) - drift * across) * inverse
+    of_input = (weighted - across - normal * along) * (inverse * scale)
     return RowOperation(
         variables=(X, _WEIGHT, _BIAS, _EPS),
         value=normal * _WEIGHT + _BIAS,
@@ -157,15 +164,14 @@ def _rms_norm(
     def rounded(node: Node) -> Node:
         return Node("narrow", node, value=rounding) if rounding else node
 
-    # Both scales are summed in one sweep, and the choice is made afterwards.
     shrunken = X * _SHRINK
     is_huge = row_mean(X * X) > _HUGE**2
-    square = where(is_huge, row_mean(shrunken * shrunken), row_mean(X * X) + _EPS)
+    square = where(is_huge, row_mean(shrunken * shrunken, is_huge), row_mean(X * X) + _EPS)
     scale, inverse = where(is_huge, _SHRINK, 1), 1 / Node("sqrt", square)
     normal, weight = X * scale * inverse, _WEIGHT + offset if offset else _WEIGHT
 
     weighted = INCOMING * weight
-    along = where(is_huge, row_mean(weighted * shrunken), row_mean(weighted * X)) * inverse
+    along = where(is_huge, row_mean(weighted * shrunken, is_huge), row_mean(weighted * X)) * inverse
     operation = RowOperation(
         variables=(X, _WEIGHT, _EPS),
         value=rounded(normal) * weight,

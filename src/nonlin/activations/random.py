@@ -85,6 +85,6 @@ def _with_noise(formula: Formula, input: Tensor, numbers: list[Any], inplace: bo
     if input.is_contiguous() or inplace:
         return pointwise(formula, input, *values, inplace=inplace)
     # The noise follows the order of the dimensions, so put those in the order of memory.
-    order = sorted(range(input.ndim), key=lambda dim: -input.stride(dim))
+    order = sorted(range(input.ndim), key=input.stride().__getitem__, reverse=True)
     result = pointwise(formula, input.permute(order), *values)
     return result.permute([order.index(dim) for dim in range(input.ndim)])

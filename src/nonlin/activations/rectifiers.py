@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import is_tensor_like
 
 from nonlin.activations.activation import P, Value
 from nonlin.activations.registry import BuiltIn, built_in
@@ -46,7 +47,7 @@ class _PerChannel(BuiltIn[P]):
 
 
 @torch.fx.wrap
-def _along_channels(weight: Tensor, input: Any) -> Tensor:
+def _along_channels(weight: Any, input: Any) -> Tensor:
     if weight.numel() == 1:
         return weight.reshape(())
     channels = input.shape[1] if input.ndim > 1 else 1
@@ -78,11 +79,11 @@ def prelu(x: Tensor, weight: Value) -> Tensor:
 class _RandomInTraining(BuiltIn[P]):
     """The slopes in training are torch's own draws, so that a seed gives torch's result."""
 
-    def __call__(self, input: Any, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
+    def __call__(self, input: Any, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
         _, values, positional_inplace = self._bind(args, kwargs)
         if not (args[2] if len(args) > 2 else kwargs.get("training")):
             return super().__call__(input, *args, inplace=inplace, **kwargs)
-        if not isinstance(input, Tensor | torch.fx.Proxy):
+        if not is_tensor_like(input):
             raise TypeError("rrelu draws random slopes in training, for which it needs a tensor.")
         lower, upper = values or self._usual_values
         return F.rrelu(input, lower, upper, True, inplace or positional_inplace)

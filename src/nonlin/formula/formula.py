@@ -124,12 +124,12 @@ class Formula:
 
     def gradient(self, wanted: tuple[bool, ...]) -> Formula:
         """The gradients of the wanted variables. The incoming gradient is one more variable."""
-        if ("gradient", wanted) not in self.cache:
+        if wanted not in self.cache:
             incoming = Node("input", value=f"gradient {len(self.variables)}")
             indices = list(itertools.compress(itertools.count(), wanted))
             outputs = [times(incoming, derivative(self.body, self.variables[i])) for i in indices]
-            self.cache["gradient", wanted] = Formula([*self.variables, incoming], outputs, indices)
-        return self.cache["gradient", wanted]
+            self.cache[wanted] = Formula([*self.variables, incoming], outputs, indices)
+        return self.cache[wanted]
 
     @cached_property
     def backward_reads(self) -> Literal["input", "output", "nothing"]:

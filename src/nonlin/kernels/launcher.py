@@ -25,18 +25,22 @@ _MOST_PLANS = 256
 
 def launch(formula: Formula, values: Sequence[Any], out: Sequence[Tensor] = ()) -> Sequence[Tensor]:
     """The formula's outputs, in new tensors or in `out`, which must have the full shape."""
-    key = []
-    for value in (*values, *out):
+    return plan_for(formula, values, out)(values, out)
+
+
+def plan_for(formula: Formula, values: Sequence[Any], out: Sequence[Tensor] = ()) -> Plan:
+    key: tuple[object, ...] = ()
+    for value in (*values, *out) if out else values:
         if type(value) is float:
-            key.append(None)
+            key += (None,)
         else:
             key += value.dtype, value.shape, value.stride(), value.get_device()
-    plan = formula.plans.get(signature := tuple(key))
+    plan = formula.plans.get(key)
     if plan is None:
         if len(formula.plans) >= _MOST_PLANS:
             formula.plans.clear()
-        plan = formula.plans[signature] = _plan(formula, values, out)
-    return plan(values, out)
+        plan = formula.plans[key] = _plan(formula, values, out)
+    return plan
 
 
 class _Result(NamedTuple):
@@ -94,6 +98,11 @@ def _plan(formula: Formula, values: Sequence[Any], out: Sequence[Tensor]) -> Pla
         kernel((*values, *outputs))
         return outputs
 
+    def run_for_one(values: Sequence[Any], out: Sequence[Tensor]) -> Sequence[Tensor]:
+        output = make_first(values[beside_first])
+        kernel((*values, output))
+        return (output,)
+
     def run_and_sum(values: Sequence[Any], out: Sequence[Tensor]) -> Sequence[Tensor]:
         outputs = [make(values[beside]) for make, beside in makers]
         partials = [sums[i].new_partials(o) if i in sums else o for i, o in enumerate(outputs)]
@@ -102,7 +111,8 @@ def _plan(formula: Formula, values: Sequence[Any], out: Sequence[Tensor]) -> Pla
             total.finish(partials[index], outputs[index])
         return outputs
 
-    return run_and_sum if sums else run
+    make_first, beside_first = makers[0]
+    return run_and_sum if sums else run if out or makers[1:] else run_for_one
 
 
 def _results(

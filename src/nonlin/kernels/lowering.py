@@ -26,6 +26,8 @@ class Program:
     outputs: tuple[Node, ...]
     # Whether it may treat subnormal numbers as zero, as some processors must to stay fast.
     flushes: bool
+    # Whether results are approximations, for which it cannot matter how a tie is rounded.
+    approximates: bool
 
 
 def lower(
@@ -39,8 +41,9 @@ def lower(
     precision = Precision(_grade(outputs, variant), tails_matter)
     if flushes:
         outputs = with_exact_signs(outputs)
+    approximates = any(map(_is_approximated, walk(outputs)))
     outputs = expand(outputs, precision, native)
-    return Program(formula.variables, _fuse(outputs), flushes)
+    return Program(formula.variables, _fuse(outputs), flushes, approximates)
 
 
 def _grade(outputs: tuple[Node, ...], variant: Variant) -> Grade:
@@ -55,18 +58,19 @@ def _grade(outputs: tuple[Node, ...], variant: Variant) -> Grade:
 
 def _may_cancel(roots: Iterable[Node]) -> bool:
     """Whether an approximated value enters a sum, whose terms may be far larger than it."""
-    approximate = set()
+    approximate: set[Node] = set()
     for node in walk(roots):
         inherits = not approximate.isdisjoint(node.args)
         if inherits and node.op in ("add", "sub"):
             return True
-        if inherits or (node.op in EXPANSIONS and node.op not in _EXACT and not _is_product(node)):
+        if inherits or _is_approximated(node):
             approximate.add(node)
     return False
 
 
-def _is_product(node: Node) -> bool:
-    return node.op == "pow" and node.args[1].number in (2, 3)
+def _is_approximated(node: Node) -> bool:
+    is_product = node.op == "pow" and node.args[1].number in (2, 3)
+    return node.op in EXPANSIONS and node.op not in _EXACT and not is_product
 
 
 def _fuse(roots: tuple[Node, ...]) -> tuple[Node, ...]:
@@ -81,7 +85,8 @@ def _fuse(roots: tuple[Node, ...]) -> tuple[Node, ...]:
         args = [fused[arg] for arg in node.args]
         is_free = [arg.op == "mul" and uses[arg] == 1 for arg in node.args]
         if node.op in ("add", "sub") and is_free[0]:
-            fused[node] = fma(*args[0].args, args[1] if node.op == "add" else -args[1])
+            a, b = args[0].args
+            fused[node] = fma(a, b, args[1] if node.op == "add" else -args[1])
         elif node.op in ("add", "sub") and is_free[1]:
             a, b = args[1].args
             fused[node] = fma(a if node.op == "add" else -a, b, args[0])

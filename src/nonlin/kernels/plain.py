@@ -3,6 +3,7 @@
 torch.compile traces this file. It sees a formula only by its key, and as a tape of plain data.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from nonlin.formula import Formula
 from nonlin.formula.graph import COMPARISONS, Node, variables, walk
 from nonlin.formula.primitives import PRIMITIVES, SELECTIONS
+from nonlin.kernels.expansions.elements import LARGEST
 from nonlin.kernels.preparation import prepare
 
 # An operation, the positions of its arguments, and its number if it is a constant.
@@ -52,11 +54,11 @@ def evaluate(key: str, values: Sequence[Any], dtype: torch.dtype | None) -> Tens
     if dtype is not None and dtype.is_floating_point:
         is_wide = any(tensor.dtype == torch.float64 for tensor in tensors)
         working = torch.float64 if is_wide else torch.float32
-    slots = [_as_tensor(value, first, working) for value in values]
+    slots: list[Any] = [_as_tensor(value, first, working) for value in values]
     for op, positions, number in _tape(key, narrow):
         args = [slots[position] for position in positions]
         if op == "constant":
-            slots.append(number if working is None or working.is_floating_point else _whole(number))
+            slots.append(_held_by(working, number))
         elif op == "tensor":
             slots.append(_as_tensor(args[0], first, working))
         elif op == "narrow":
@@ -70,8 +72,11 @@ def evaluate(key: str, values: Sequence[Any], dtype: torch.dtype | None) -> Tens
     return slots[-1]
 
 
-def _whole(number: Any) -> Any:
-    return int(number) if number.is_integer() else number
+def _held_by(dtype: torch.dtype | None, number: Any) -> Any:
+    """The number in a form that torch takes beside a tensor of `dtype`."""
+    if dtype == torch.float32 and abs(number) > LARGEST:
+        return number * math.inf
+    return number if dtype is None or dtype.is_floating_point or number % 1 else int(number)
 
 
 def _as_tensor(value: Any, beside: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -79,7 +84,7 @@ def _as_tensor(value: Any, beside: Tensor, dtype: torch.dtype | None) -> Tensor:
         return value if dtype is None or value.dtype == dtype else value.to(dtype)
     if dtype is None:
         return beside.new_full((), value)
-    return torch.full((), value, dtype=dtype, device=beside.device)
+    return torch.full((), _held_by(dtype, value), dtype=dtype, device=beside.device)
 
 
 @constant_to_compiler
@@ -129,10 +134,12 @@ def _are_numbers(nodes: Sequence[Node]) -> bool:
 
 def _with_tensors(node: Node) -> tuple[Node, ...]:
     """The arguments, with a constant made a tensor where torch takes no number for it."""
-    if node.op == "tensor" or (node.op == "confine" and _are_numbers(node.args[1:])):
+    if node.op == "tensor":
         return node.args
     allowed = _TAKES_NUMBERS.get(node.op, ())
-    if len(allowed) > 1 and _are_numbers([node.args[position] for position in allowed]):
+    if node.op == "confine" and _are_numbers(node.args[1:]):
+        allowed = (1, 2)
+    elif len(allowed) > 1 and _are_numbers([node.args[position] for position in allowed]):
         allowed = ()
     return tuple(
         Node("tensor", arg) if arg.number is not None and position not in allowed else arg

@@ -43,7 +43,12 @@ class Sum:
         return make(self.shape, dtype=torch.float32)
 
     def finish(self, partials: Tensor, output: Tensor) -> None:
-        # torch's order of adding follows the thread count only in a sum to one number. In
-        # float64 that order does not reach a float32's last bit.
-        total = partials.sum(self._summed, dtype=None if self._sizes else torch.float64)
-        output.as_strided(self._sizes, self._steps).copy_(total)
+        total = output.as_strided(self._sizes, self._steps)
+        if not self._sizes:
+            # Only in a sum to one number does torch's order of adding follow the thread count.
+            # In float64 that order does not reach a float32's last bit.
+            total.copy_(partials.sum(dtype=torch.float64))
+        elif output.dtype == torch.float32:
+            torch.sum(partials, self._summed, out=total)
+        else:
+            total.copy_(partials.sum(self._summed))

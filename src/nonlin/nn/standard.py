@@ -129,7 +129,7 @@ class GELU(torch.nn.GELU):
     """`nonlin.gelu` as a `torch.nn.GELU`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self_gated.gelu(input, approximate=self.approximate)
+        return self_gated.gelu(input, self.approximate)  # type: ignore[call-overload]
 
 
 class SiLU(torch.nn.SiLU):

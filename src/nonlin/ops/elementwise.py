@@ -8,30 +8,34 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 
 from nonlin.formula import Formula
-from nonlin.kernels.launcher import launch
+from nonlin.kernels.launcher import Plan, launch
 from nonlin.ops import noise, torch_route
-from nonlin.ops.guard import is_surely_writable, records, uses_kernel
-from nonlin.ops.saving import restored, save
+from nonlin.ops.guard import direct_apply, is_surely_writable, records, uses_kernel, version
+from nonlin.ops.routing import kernel_for
+from nonlin.ops.saving import in_places, restored, save
 
 
 def pointwise(formula: Formula, *values: Any, inplace: bool = False) -> Tensor:
     """The formula of tensors and floats, one for each variable. `inplace` overwrites the first."""
     if inplace:
         return _in_place(formula, *values)
-    if not uses_kernel(*values):
+    plan = kernel_for(formula, values)
+    if plan is None:
         return torch_route.apply(formula.key, values)
-    if records(values):
-        return _Fused.apply(formula, *values)
-    return launch(formula, values)[0]
+    if is_grad_enabled():
+        for value in values:  # `records`, without the time of a call.
+            if type(value) is not float and value.requires_grad:
+                return _apply_fused((formula, plan), *values)
+    return plan(values, ())[0]
 
 
 def gradients(
     formula: Formula, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
-) -> list[Tensor | None]:
+) -> Sequence[Tensor | None]:
     """The gradient of each wanted value, and None for the others."""
-    if not is_grad_enabled() and uses_kernel(*values, incoming):
-        found = iter(launch(formula.gradient(wanted), (*values, incoming)))
-        return [next(found) if is_wanted else None for is_wanted in wanted]
+    operands = (*values, incoming)
+    if not is_grad_enabled() and (plan := kernel_for(formula.gradient(wanted), operands)):
+        return in_places(plan(operands, ()), wanted)
     if formula.noise is not None:
         formula, values = noise.as_input(formula, values, incoming)
     return torch_route.gradients(formula.key, values, wanted, incoming, incoming.dtype)
@@ -43,7 +47,7 @@ def _in_place(formula: Formula, x: Tensor, *others: Any) -> Tensor:
         return x.copy_(pointwise(formula, x.clone(), *others))
     if records((x,)):
         needs_input = formula.backward_reads == "input" or records(others)
-        return _FusedInPlace.apply(x, formula, x.clone() if needs_input else x, *others)
+        return _apply_in_place(x, formula, x.clone() if needs_input else x, *others)
     launch(formula, (x, *others), out=(x,))
     increment_version(x)
     return x
@@ -57,9 +61,10 @@ def _leave_alone(x: Tensor, others: Sequence[Any]) -> bool:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, formula: Formula, *values: Any) -> Tensor:
-        (result,) = launch(formula, values)
-        _save(ctx, formula, values, ctx.needs_input_grad[1:], result)
+    def forward(ctx: Any, work: tuple[Formula, Plan], *values: Any) -> Tensor:
+        formula, plan = work
+        (result,) = plan(values, ())
+        _save(ctx, formula, values, result)
         ctx.repeat = _repeat
         return result
 
@@ -76,7 +81,9 @@ class _FusedInPlace(torch.autograd.Function):
     def forward(ctx: Any, target: Tensor, formula: Formula, *values: Any) -> Tensor:
         launch(formula, values, out=(target,))
         ctx.mark_dirty(target)
-        _save(ctx, formula, values, ctx.needs_input_grad[2:], target)
+        if target.stride() == torch.empty_like(target, device="meta").stride():  # As a repeat's.
+            ctx.repeat, ctx.version_left = _repeat, version(target) + 1
+        _save(ctx, formula, values, target)
         return target
 
     @staticmethod
@@ -86,16 +93,21 @@ class _FusedInPlace(torch.autograd.Function):
         return first, None, None, *others
 
 
-def _save(
-    ctx: Any, formula: Formula, values: Sequence[Any], wanted: tuple[bool, ...], result: Tensor
-) -> None:
-    x, reads = values[0], formula.backward_reads
-    if reads == "nothing" and (
-        True in wanted[1:] or (x.shape, x.dtype) != (result.shape, result.dtype)
-    ):
+_apply_fused, _apply_in_place = direct_apply(_Fused), direct_apply(_FusedInPlace)
+
+
+def _save(ctx: Any, formula: Formula, values: Sequence[Any], result: Tensor) -> None:
+    reads = formula.backward_reads
+    if reads == "nothing" and not _stands_in(result, *values):
         reads = "input"
     ctx.formula = formula
     save(ctx, values, reads, result)
+
+
+def _stands_in(result: Tensor, x: Tensor, *others: Any) -> bool:
+    """Whether the result's gradient can take the place of an x whose own gradient ignores it."""
+    has_learned = any(getattr(other, "requires_grad", False) for other in others)
+    return not has_learned and (x.shape, x.dtype) == (result.shape, result.dtype)
 
 
 def _repeat(formula: Formula, values: Sequence[Any]) -> Tensor:

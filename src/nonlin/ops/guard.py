@@ -85,11 +85,8 @@ _SERVED = _Served()
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> Callable[..., bool]:
-    """A test that other tensors have these types, dtypes, devices, shapes and strides.
-
-    It compares their dispatch keys together with the thread's, so it also notices any dispatch
-    mode, tracer or transform that has begun since. It keeps no tensor alive.
-    """
+    """A test that other tensors have these types, dispatch keys, dtypes, devices, shapes and
+    strides. It keeps no tensor alive."""
     guards: Any = _C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

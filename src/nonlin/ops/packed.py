@@ -9,7 +9,7 @@ from torch import Tensor
 from nonlin.formula import Formula
 from nonlin.kernels.launcher import launch
 from nonlin.ops.elementwise import gradients, pointwise
-from nonlin.ops.guard import records, uses_kernel
+from nonlin.ops.guard import direct_apply, records, uses_kernel
 from nonlin.ops.saving import restored, save
 
 # Gives the views of a packed tensor that are the formula's inputs, in order.
@@ -23,7 +23,7 @@ def pointwise_packed(formula: Formula, packed: Tensor, cut: Cut, *parameters: An
         and uses_kernel(packed)
         and records([packed])
     ):
-        return _Packed.apply(formula, cut, packed, *parameters)
+        return _apply(formula, cut, packed, *parameters)
     return pointwise(formula, *_in_order(formula, cut(packed), parameters))
 
 
@@ -62,3 +62,6 @@ class _Packed(torch.autograd.Function):
             for index, part in enumerate(parts):
                 cut(whole)[index].copy_(part)
         return None, None, whole, *[None] * len(parameters)
+
+
+_apply = direct_apply(_Packed)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nonlin.ops import guard
-from nonlin.ops.saving import restored
+from nonlin.ops.saving import is_fresh, restored
 
 Replay = Callable[[], Tensor]
 
@@ -21,7 +21,7 @@ Replay = Callable[[], Tensor]
 def replay(tensor: Tensor) -> Replay | None:
     """A function that gives this recorded output again, bit for bit, from what is saved anyway."""
     node = tensor.grad_fn
-    if node is None or guard.version(tensor):
+    if node is None or not is_fresh(tensor):
         return None
     if node.name() != "ToCopyBackward0":  # An output that its own node keeps costs nothing more.
         return _replay_node(node) if getattr(node, "reads", "output") != "output" else None

@@ -10,25 +10,26 @@ from torch import Tensor
 from nonlin.formula import Formula
 from nonlin.formula.graph import Node
 from nonlin.kernels.launcher import launch
-from nonlin.ops.guard import records, uses_kernel
-from nonlin.ops.saving import Reads, restored, save
+from nonlin.ops.guard import direct_apply, records, uses_kernel
+from nonlin.ops.saving import Reads, in_places, restored, save
 
 INCOMING = Node("input", value="incoming gradient")
 # The number of columns. It is every row formula's last variable, and `rowwise` supplies it.
 COUNT = Node("parameter", value="count")
 
 
-def row_sum(node: Node) -> Node:
-    return Node("row_sum", node)
+def row_sum(term: Node, *condition: Node) -> Node:
+    """With a condition on the row, the sum may be skipped where that does not hold."""
+    return Node("row_sum", term, *condition)
 
 
-def row_mean(node: Node) -> Node:
-    return row_sum(node) / COUNT
+def row_mean(term: Node, *condition: Node) -> Node:
+    return row_sum(term, *condition) * (1 / COUNT)
 
 
-def row_max(node: Node) -> Node:
+def row_max(term: Node, *condition: Node) -> Node:
     """The largest element that is not NaN."""
-    return Node("row_max", node)
+    return Node("row_max", term, *condition)
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class RowOperation:
 def rowwise(operation: RowOperation, dtype: torch.dtype, *values: Any) -> Tensor:
     """Run the kernel, which the caller has found may run. Rows have two columns or more."""
     if records(values):
-        return _Rowwise.apply((operation, dtype), *values)
+        return _apply((operation, dtype), *values)
     return _run((operation, dtype), values)
 
 
@@ -86,8 +87,11 @@ class _Rowwise(torch.autograd.Function):
         if torch.is_grad_enabled() or not uses_kernel(*values, incoming):
             return None, *operation.gradients_in_torch(values, incoming)
         count = float(incoming.shape[-1])
-        found = iter(launch(operation.formula(wanted), (*values, count, incoming)))
-        return None, *[next(found) if is_wanted else None for is_wanted in wanted]
+        found = launch(operation.formula(wanted), (*values, count, incoming))
+        return None, *in_places(found, wanted)
+
+
+_apply = direct_apply(_Rowwise)
 
 
 def by_autograd(
@@ -95,7 +99,7 @@ def by_autograd(
 ) -> Callable[[Sequence[Any], Tensor], Sequence[Tensor | None]]:
     """Gradients in torch, from running `function` on the values again."""
 
-    def gradients(values: Sequence[Any], incoming: Tensor) -> list[Tensor | None]:
+    def gradients(values: Sequence[Any], incoming: Tensor) -> Sequence[Tensor | None]:
         goes_on = torch.is_grad_enabled()
         wanted = [getattr(value, "requires_grad", False) for value in values]
         with torch.enable_grad():
@@ -103,7 +107,8 @@ def by_autograd(
             fresh = [v.view_as(v) if w else v for v, w in zip(values, wanted, strict=True)]
             result = function(*fresh).to(incoming.dtype)
         sources = [value for value, is_wanted in zip(fresh, wanted, strict=True) if is_wanted]
-        found = iter(torch.autograd.grad(result, sources, incoming, create_graph=goes_on))
-        return [next(found) if is_wanted else None for is_wanted in wanted]
+        return in_places(
+            torch.autograd.grad(result, sources, incoming, create_graph=goes_on), wanted
+        )
 
     return gradients

@@ -12,17 +12,31 @@ Reads = Literal["input", "output", "nothing"]
 
 def save(ctx: Any, values: Sequence[Any], reads: Reads, result: Tensor) -> None:
     """Keep every value but the first, and for the first what backward `reads`."""
-    tensors = [] if reads == "nothing" else [values[0] if reads == "input" else result]
     ctx.reads = reads
-    # Only an input that is as its own operation left it can be had by repeating that.
-    ctx.input_was_fresh = reads == "nothing" and not version(values[0])
+    if reads == "nothing":
+        tensors, ctx.input_was_fresh = [], is_fresh(values[0])
+    else:
+        tensors = [values[0] if reads == "input" else result]
     ctx.numbers = numbers = []
     for value in values[1:]:
-        if isinstance(value, Tensor):
+        if type(value) is not float:
             tensors.append(value)
             value = None
         numbers.append(value)
     ctx.save_for_backward(*tensors)
+
+
+def is_fresh(tensor: Tensor) -> bool:
+    """Whether the tensor is as its operation left it, so that repeating that gives it again."""
+    return version(tensor) == getattr(tensor.grad_fn, "version_left", 0)
+
+
+def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    """The gradients of the wanted values, with None for each of the others."""
+    if len(gradients) == len(wanted):
+        return gradients
+    found = iter(gradients)
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def restored(ctx: Any, stand_in: Any) -> list[Any]:

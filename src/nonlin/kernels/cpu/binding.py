@@ -16,7 +16,7 @@ from nonlin.kernels.layout import Layout, Tiling, Variant
 # torch stays on one thread up to here. After a raw fork, any parallel region would hang.
 _SERIAL_ELEMENTS = 32_768
 _TILE_ELEMENTS = 8192
-_VECTOR_MULTIPLE = 64
+_VECTOR_MULTIPLE = 128
 
 
 def tile(layout: Layout, whole_rows: bool, sums_columns: bool) -> Tiling:
@@ -35,7 +35,7 @@ def bind(
     formula: Formula, variant: Variant, layout: Layout, tiling: Tiling, device: torch.device
 ) -> Callable[[Sequence[Any]], None]:
     """A function that runs the kernel on operands, inputs then outputs, that have this layout."""
-    entry = _compiled(formula, variant)
+    entry = _compiled(formula, variant, _widest_round(layout))
     row_tiles, column_tiles = tiling.counts(layout)
     elements = layout.rows * layout.columns
     tasks = row_tiles * column_tiles
@@ -46,8 +46,15 @@ def bind(
     kinds = "".join("P" if each.dtype else "d" for each in (*variant.inputs, *variant.outputs))
     pack = struct.Struct(f"{len(geometry)}s{kinds}").pack
 
-    def run(operands: Sequence[Any]) -> None:
-        entry(pack(geometry, *[v if type(v) is float else v.data_ptr() for v in operands]))
+    address = torch.Tensor.data_ptr
+
+    def run_on_tensors(operands: Sequence[Any]) -> None:
+        entry(pack(geometry, *map(address, operands)))
+
+    def run_with_numbers(operands: Sequence[Any]) -> None:
+        entry(pack(geometry, *[v if type(v) is float else address(v) for v in operands]))
+
+    run = run_with_numbers if "d" in kinds else run_on_tensors
 
     def run_on_huge_pages(operands: Sequence[Any]) -> None:
         for output in operands[len(variant.inputs) :]:
@@ -57,12 +64,20 @@ def bind(
     return run_on_huge_pages if elements * variant.dtype.itemsize >= WORTH_HUGE_PAGES else run
 
 
-def _compiled(formula: Formula, variant: Variant) -> Callable[[bytes], None]:
-    if variant not in formula.cache:
+def _widest_round(layout: Layout) -> int:
+    """Each row ends in a round that is partly wasted, so short rows get narrow rounds."""
+    if layout.rows == 1 or layout.columns >= 2048:
+        return _VECTOR_MULTIPLE
+    return 64 if layout.columns >= 256 else 32 if layout.columns >= 32 else 8
+
+
+def _compiled(formula: Formula, variant: Variant, widest: int) -> Callable[[bytes], None]:
+    if (variant, widest) not in formula.cache:
         # Imported at first use: llvmlite takes as long to load as all the rest of nonlin.
         from nonlin.kernels.cpu import jit, kernel
 
         target = host()
         assert target is not None
-        formula.cache[variant] = jit.load(kernel.build(formula, variant, target), target)
-    return formula.cache[variant]
+        module = kernel.build(formula, variant, target, widest)
+        formula.cache[variant, widest] = jit.load(module, target)
+    return formula.cache[variant, widest]

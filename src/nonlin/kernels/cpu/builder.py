@@ -11,7 +11,7 @@ from llvmlite import ir
 from nonlin.kernels.expansions.elements import single
 
 VOID = ir.VoidType()
-I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 
@@ -56,6 +56,21 @@ class Builder(ir.IRBuilder):
                 phi.add_incoming(first, before)
                 phi.add_incoming(later, last)
         loop.carried = ends[1:]
+
+    @contextmanager
+    def only_if(
+        self, condition: Value, carried: Sequence[Value], likely: bool | None = None
+    ) -> Iterator[Loop]:
+        """A block that replaces the `carried` values where the condition holds."""
+        before, block = self.block, Loop(None, list(carried))
+        with self.if_then(condition, likely):
+            yield block
+            last = self.block
+        phis = [self.phi(value.type) for value in carried]
+        for phi, first, later in zip(phis, carried, block.carried, strict=True):
+            phi.add_incoming(first, before)
+            phi.add_incoming(later, last)
+        block.carried = phis
 
     def less(self, a: Value, b: Value) -> Value:
         return self.icmp_signed("<", word(a), word(b))

@@ -38,7 +38,8 @@ def load(module: ir.Module, target: Target) -> Callable[[bytes], None]:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(engine.get_function_address("entry"))
+        # Undeclared, bytes are passed as a pointer in half the time.
+        entry = ctypes.CFUNCTYPE(None)(engine.get_function_address("entry"))
     weakref.finalize(entry, _free, engine).atexit = False
     return entry
 

@@ -7,14 +7,18 @@ from nonlin.formula.graph import walk
 from nonlin.kernels.cpu.builder import F64, POINTER, VOID, Builder, Value
 from nonlin.kernels.cpu.row import Row, Span
 from nonlin.kernels.cpu.storage import ELEMENTS, Stream
+from nonlin.kernels.cpu.sweep import Shape
 from nonlin.kernels.cpu.target import Target
 from nonlin.kernels.cpu.tasks import worker
 from nonlin.kernels.layout import Access, Variant
-from nonlin.kernels.lowering import lower
+from nonlin.kernels.lowering import Program, lower
 
 
-def build(formula: Formula, variant: Variant, target: Target) -> ir.Module:
-    """The kernel. It reads its words in the order in which `binding.bind` writes them."""
+def build(formula: Formula, variant: Variant, target: Target, widest: int) -> ir.Module:
+    """The kernel, for up to `widest` columns at a time.
+
+    It reads its words in the order in which `binding.bind` writes them.
+    """
     program = lower(formula, variant, can_flush=True)
     accesses = (*variant.inputs, *variant.outputs)
     keeps = any(node.op == "kept" for node in walk(program.outputs))
@@ -52,10 +56,17 @@ def build(formula: Formula, variant: Variant, target: Target) -> ir.Module:
                     streams.append(_stream(builder, access, base, offset, steps[-1]))
                 position = builder.add(builder.mul(row.index, columns), first_column)
                 span = Span(streams, count, position, scratch)
-                Row(builder, program, variant, span, target.lanes).emit()
+                Row(builder, program, variant, span, _shape(program, target, widest)).emit()
         if keeps:
             builder.invoke("free", VOID, scratch)
     return module
+
+
+def _shape(program: Program, target: Target, widest: int) -> Shape:
+    """Several vectors at a time hide latency, until their values no longer fit in registers."""
+    size = len(walk(program.outputs))
+    vectors = 8 if size < 40 else 4 if size < 400 else 1
+    return Shape(target.lanes, max(1, min(vectors, widest // target.lanes)))
 
 
 def _unravel(builder: Builder, row: Value, sizes: list[Value]) -> list[Value]:

@@ -3,13 +3,12 @@
 from llvmlite import ir
 
 from nonlin.formula.graph import Node
-from nonlin.kernels.cpu.builder import F32, I32, Builder, Value, filled, retyped
+from nonlin.kernels.cpu.builder import F32, I1, I32, Builder, Value, filled, retyped
 from nonlin.kernels.cpu.storage import ELEMENTS, narrow, widen
 
 _INSTRUCTIONS = {
     "add": "fadd",
     "sub": "fsub",
-    "mul": "fmul",
     "div": "fdiv",
     "neg": "fneg",
     "where": "select",
@@ -33,6 +32,8 @@ _CASTS = {"bits": ("bitcast", I32), "from_bits": ("bitcast", F32), "to_real": ("
 def emit(builder: Builder, node: Node, args: list[Value], lanes: int, result: ir.Type) -> Value:
     """The value of `node` from those of its arguments. `result` is the kernel's result element."""
     op = node.op
+    if op == "mul":  # Only a reduction's sum has this flag too, so only that may fuse with it.
+        return builder.fmul(*args, flags=["contract"])
     if op in _INSTRUCTIONS:
         return getattr(builder, _INSTRUCTIONS[op])(*args)
     if op in _INTRINSICS:
@@ -46,7 +47,7 @@ def emit(builder: Builder, node: Node, args: list[Value], lanes: int, result: ir
         case "constant" | "integer":
             return filled(F32 if op == "constant" else I32, lanes, node.value)
         case "not":
-            return builder.xor(args[0], filled(ir.IntType(1), lanes, 1))
+            return builder.xor(args[0], filled(I1, lanes, 1))
         case "ilt":
             return builder.icmp_signed("<", *args)
         case "narrow":
@@ -67,21 +68,16 @@ def from_library_where(builder: Builder, name: str, parts: list[list[Value]]) ->
     for condition, _, _ in parts[1:]:
         anywhere = builder.or_(anywhere, condition)
     mask = builder.bitcast(anywhere, ir.IntType(lanes))
-    before = builder.block
-    with builder.if_then(builder.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
+    is_anywhere = builder.icmp_unsigned("!=", mask, mask.type(0))
+    with builder.only_if(is_anywhere, [usual for _, _, usual in parts], likely=False) as rare:
         memory = builder.stack(4 * lanes * len(parts))
         for index, (_, u, _) in enumerate(parts):
             builder.write(u, memory, index * lanes)
         with builder.loop(0, lanes * len(parts)) as each:
             exact = builder.invoke(f"llvm.{name}.f32", F32, builder.read(memory, each.index, F32))
             builder.write(exact, memory, each.index)
-        mended = [
+        rare.carried = [
             builder.select(condition, builder.read(memory, index * lanes, F32, lanes), usual)
             for index, (condition, _, usual) in enumerate(parts)
         ]
-        rare = builder.block
-    results = [builder.phi(value.type) for value in mended]
-    for phi, value, (_, _, usual) in zip(results, mended, parts, strict=True):
-        phi.add_incoming(usual, before)
-        phi.add_incoming(value, rare)
-    return results
+    return rare.carried

@@ -1,6 +1,5 @@
 """A sum or a maximum along a row: gathered lane by lane, and then across the lanes."""
 
-import functools
 import math
 
 from nonlin.kernels.cpu.builder import F32, Builder, Value, filled
@@ -10,25 +9,26 @@ def neutral(op: str, lanes: int) -> Value:
     return filled(F32, lanes, 0.0 if op == "row_sum" else -math.inf)
 
 
-def include(
-    builder: Builder, op: str, total: Value, term: Value, places: Value, valid: Value
+def combine(builder: Builder, op: str, total: Value, term: Value) -> Value:
+    if op == "row_sum":
+        return builder.fadd(total, term, flags=["contract"])
+    return builder.select(builder.fcmp_ordered(">", term, total), term, total)
+
+
+def within(
+    builder: Builder, op: str, total: Value, places: Value, low: Value, high: Value
 ) -> Value:
-    """`total` with those lanes of `term` whose `places` are among the first `valid`."""
-    lanes = term.type.count
-    is_real = builder.icmp_signed("<", places, builder.spread(valid, lanes))
-    return _combine(builder, op, total, builder.select(is_real, term, neutral(op, lanes)))
+    """`total` in the lanes whose `places` are from `low` up to `high`, and neutral elsewhere."""
+    lanes = total.type.count
+    is_early, is_real = (
+        builder.icmp_signed("<", places, builder.spread(end, lanes)) for end in (low, high)
+    )
+    return builder.select(builder.xor(is_early, is_real), total, neutral(op, lanes))
 
 
-def finish(builder: Builder, op: str, totals: list[Value]) -> Value:
+def finish(builder: Builder, op: str, total: Value) -> Value:
     """The result, as a vector of one."""
-    total = functools.reduce(functools.partial(_combine, builder, op), totals)
     while (half := total.type.count // 2) > 0:
         halves = (builder.pick(range(start, start + half), total) for start in (0, half))
-        total = _combine(builder, op, *halves)
+        total = combine(builder, op, *halves)
     return total
-
-
-def _combine(builder: Builder, op: str, total: Value, term: Value) -> Value:
-    if op == "row_sum":
-        return builder.fadd(total, term)
-    return builder.select(builder.fcmp_ordered(">", term, total), term, total)

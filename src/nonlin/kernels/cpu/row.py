@@ -8,16 +8,17 @@ import torch
 
 from nonlin.formula.graph import REDUCTIONS, Node, walk
 from nonlin.kernels.cpu import reductions
-from nonlin.kernels.cpu.builder import F32, I32, Builder, Value, indices
+from nonlin.kernels.cpu.builder import F32, I1, I32, Builder, Value, word
+from nonlin.kernels.cpu.group import Group
 from nonlin.kernels.cpu.operations import emit, from_library_where
-from nonlin.kernels.cpu.storage import ELEMENTS, Stream
-from nonlin.kernels.cpu.sweep import sweep
+from nonlin.kernels.cpu.storage import ELEMENTS, Rounding, Stream
+from nonlin.kernels.cpu.sweep import Shape, sweep
 from nonlin.kernels.layout import Variant
 from nonlin.kernels.lowering import Program
 
 _POSITION = Node("position")
-# Independent vectors in each round, to hide latency. A long formula has enough work without.
-_VECTORS, _LONG_FORMULA = 4, 400
+# Prefetching this many elements ahead gains a sixth on tensors beyond the cache.
+_LOOKAHEAD = 512
 
 Values = dict[Node, list[Value]]
 
@@ -45,9 +46,9 @@ class Row:
     """
 
     def __init__(
-        self, builder: Builder, program: Program, variant: Variant, span: Span, lanes: int
+        self, builder: Builder, program: Program, variant: Variant, span: Span, shape: Shape
     ) -> None:
-        self.builder, self.variant, self.span, self.lanes = builder, variant, span, lanes
+        self.builder, self.variant, self.span, self.shape = builder, variant, span, shape
         self.sources = dict(zip(program.variables, span.streams, strict=False))
         targets = zip(
             program.outputs, variant.outputs, span.streams[len(self.sources) :], strict=True
@@ -57,7 +58,8 @@ class Row:
             for n, a, stream in targets
         ]
         self.nodes = walk(output.node for output in self.outputs)
-        self.vectors = _VECTORS if len(self.nodes) < _LONG_FORMULA else 1
+        any_nan = any(each.dtype not in (None, torch.bfloat16) for each in variant.inputs)
+        self.rounding = Rounding(not program.approximates, any_nan)
         self.uniform: Values = {}
         self.varying = {_POSITION, *(node for node, s in self.sources.items() if s.step != 0)}
         # How many sweeps must have ended before a node can be computed.
@@ -80,7 +82,8 @@ class Row:
                 stream.store(self.builder, 0, self._uniform(node))
 
     def _sweep(self, due: list[Node], outputs: list[_Output]) -> None:
-        builder, lanes, vectors = self.builder, self.lanes, self.vectors
+        builder, (lanes, vectors) = self.builder, self.shape
+        vectors = min(vectors, 2) if len(due) > 2 else vectors  # The totals stay in registers.
         roots = [*(node.args[0] for node in due), *(output.node for output in outputs)]
         nodes = walk(roots, stop=lambda node: node not in self.varying or node in self.sources)
         scalars = {n: self._uniform(n) for n in nodes if n not in self.varying and not _literal(n)}
@@ -89,32 +92,43 @@ class Row:
         outputs = [*outputs, *(_Output(node, Stream(self.span.scratch, F32, 1)) for node in kept)]
         streams = [(self.sources[node], "r") for node in read]
         streams += [(output.stream, "rw" if output.accumulates else "w") for output in outputs]
-        neutral = [reductions.neutral(node.op, lanes) for node in due for _ in range(vectors)]
 
-        with sweep(builder, self.span.count, lanes * vectors, streams, neutral) as now:
-            columns = [builder.add(now.column, now.column.type(lanes * i)) for i in range(vectors)]
-            places = [indices(range(lanes * i, lanes * (i + 1))) for i in range(vectors)]
+        # A row that has been swept is in the cache, so then it is the next row's turn.
+        ahead = self.span.count if any(self.depth[o.node] for o in outputs) else word(_LOOKAHEAD)
+
+        def body(group: Group, current: list[Stream], column: Value) -> list[list[Value]]:
             values: Values = {n: [builder.spread(v, lanes)] * vectors for n, v in scalars.items()}
-            for node, stream in zip(read, now.streams, strict=False):
-                values[node] = [stream.load(builder, column, lanes) for column in columns]
+            values |= {node: group.load(s) for node, s in zip(read, current, strict=False)}
             if _POSITION in nodes:
-                first = builder.trunc(builder.add(self.span.position, now.true_column), I32)
-                values[_POSITION] = [builder.add(builder.spread(first, lanes), p) for p in places]
+                first = builder.trunc(builder.add(self.span.position, column), I32)
+                starts = builder.spread(first, lanes)
+                values[_POSITION] = [builder.add(starts, each) for each in group.places()]
+            for stream in current[: len(read)] if outputs else ():
+                stream.prefetch(builder, builder.add(group.columns[0], ahead), lanes * vectors)
             self._compute(nodes, values, lanes, vectors)
-            for output, stream in zip(outputs, now.streams[len(read) :], strict=True):
-                self._store(stream, columns, values[output.node], output.accumulates)
-            terms = [
-                (n.op, *each) for n in due for each in zip(values[n.args[0]], places, strict=True)
-            ]
-            now.carried = [
-                reductions.include(builder, op, total, term, place, now.valid)
-                for total, (op, term, place) in zip(now.carried, terms, strict=True)
-            ]
+            for output, stream in zip(outputs, current[len(read) :], strict=True):
+                parts = values[output.node]
+                if output.accumulates:
+                    parts = list(map(builder.fadd, group.load(stream), parts))
+                group.store(stream, parts, self.rounding)
+            return [values[node.args[0]] for node in due]
 
+        reduced = [node.op for node in due]
+        unneeded = [reductions.neutral(op, 1) for op in reduced]
+        with builder.only_if(self._is_needed(due, outputs), unneeded) as once:
+            once.carried = sweep(
+                builder, self.span.count, Shape(lanes, vectors), streams, reduced, body
+            )
+        self.uniform |= {node: [total] for node, total in zip(due, once.carried, strict=True)}
         self.sources |= {output.node: output.stream for output in outputs if output.node in kept}
-        for index, node in enumerate(due):
-            totals = now.carried[index * vectors : (index + 1) * vectors]
-            self.uniform[node] = [reductions.finish(builder, node.op, totals)]
+
+    def _is_needed(self, due: list[Node], outputs: list[_Output]) -> Value:
+        """False only if the sweep has nothing but reductions under one condition that fails."""
+        conditions = {node.args[1:] for node in due}
+        if outputs or len(conditions) != 1 or conditions == {()}:
+            return I1(1)
+        ((condition,),) = conditions
+        return self.builder.extract_element(self._uniform(condition), I32(0))
 
     def _compute(self, nodes: list[Node], values: Values, lanes: int, vectors: int) -> None:
         result = ELEMENTS[self.variant.dtype]
@@ -134,13 +148,6 @@ class Row:
                 self.uniform[node] = [self.sources[node].load(self.builder, 0, 1)]
         self._compute(nodes, self.uniform, 1, 1)
         return self.uniform[root][0]
-
-    def _store(self, stream: Stream, columns: list[Value], parts: list[Value], add: bool) -> None:
-        builder = self.builder
-        any_nan = any(each.dtype not in (None, torch.bfloat16) for each in self.variant.inputs)
-        for column, part in zip(columns, parts, strict=True):
-            total = builder.fadd(stream.load(builder, column, self.lanes), part) if add else part
-            stream.store(builder, column, total, any_nan)
 
 
 def _literal(node: Node) -> bool:

@@ -1,13 +1,28 @@
 """Moving vectors between memory, in any dtype and with any step, and float32 registers."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from llvmlite import ir
 
-from nonlin.kernels.cpu.builder import F16, F32, F64, I16, I32, Builder, Value, filled, retyped
+from nonlin.kernels.cpu.builder import (
+    F16,
+    F32,
+    F64,
+    I1,
+    I16,
+    I32,
+    VOID,
+    Builder,
+    Value,
+    filled,
+    retyped,
+    word,
+)
 
 ELEMENTS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: I16, torch.float64: F64}
+_CACHE_LINE = 64
 
 
 def widen(builder: Builder, stored: Value) -> Value:
@@ -19,26 +34,42 @@ def widen(builder: Builder, stored: Value) -> Value:
     return convert(stored, retyped(stored, F32))
 
 
-def narrow(builder: Builder, value: Value, element: ir.Type, any_nan: bool = True) -> Value:
-    """Round to the nearest, ties to even.
+class Rounding(NamedTuple):
+    """The cases that a conversion to bfloat16 has to spend instructions on."""
 
-    A NaN with its low bits set could carry into the sign of a bfloat16. Without `any_nan`, every
-    NaN came from a bfloat16 or from arithmetic, and has none set.
-    """
+    ties_to_even: bool = True
+    # A NaN with low bits set could carry into the sign. One from a bfloat16 has none set.
+    any_nan: bool = True
+
+
+CAREFUL = Rounding()
+
+
+def narrow(builder: Builder, value: Value, element: ir.Type, rounding: Rounding = CAREFUL) -> Value:
+    """Round to the nearest number of another type."""
     if element != I16:
         convert = builder.fpext if element == F64 else builder.fptrunc
         return convert(value, retyped(value, element))
+    high = builder.lshr(_rounded_bits(builder, value, rounding), filled(I32, value.type.count, 16))
+    return builder.trunc(high, retyped(value, I16))
+
+
+def _rounded_bits(builder: Builder, value: Value, rounding: Rounding) -> Value:
+    """Integers whose high halves are bfloat16s. LLVM's own conversion needs a library."""
 
     def each(number: int) -> Value:
         return filled(I32, value.type.count, number)
 
-    # LLVM's own conversion to bfloat calls a function that may not exist.
     pattern = builder.bitcast(value, retyped(value, I32))
-    odd = builder.and_(builder.lshr(pattern, each(16)), each(1))
-    rounded = builder.lshr(builder.add(builder.add(pattern, each(0x7FFF)), odd), each(16))
-    if any_nan:
-        rounded = builder.select(builder.fcmp_unordered("uno", value, value), each(0x7FC0), rounded)
-    return builder.trunc(rounded, retyped(value, I16))
+    if rounding.ties_to_even:
+        odd = builder.and_(builder.lshr(pattern, each(16)), each(1))
+        rounded = builder.add(builder.add(pattern, each(0x7FFF)), odd)
+    else:
+        rounded = builder.add(pattern, each(0x8000))
+    if rounding.any_nan:
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.select(is_nan, each(0x7FC0_0000), rounded)
+    return rounded
 
 
 @dataclass(frozen=True)
@@ -65,15 +96,47 @@ class Stream:
                 stored = builder.insert_element(stored, one, I32(lane))
         return widen(builder, stored)
 
-    def store(self, builder: Builder, column: Value, value: Value, any_nan: bool = True) -> None:
+    def store(
+        self, builder: Builder, column: Value, value: Value, rounding: Rounding = CAREFUL
+    ) -> None:
         start = builder.offset(self.pointer, builder.times(column, self.step), self.element)
-        stored = narrow(builder, value, self.element, any_nan)
+        stored = narrow(builder, value, self.element, rounding)
         if self.step == 1:
             builder.write(stored, start)
             return
         for lane in range(value.type.count):
             one = builder.extract_element(stored, I32(lane))
             builder.write(one, start, builder.times(lane, self.step))
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether each 32-bit word holds two neighbours, which shifts part and join."""
+        return self.element == I16 and self.step == 1
+
+    def load_pairs(self, builder: Builder, column: Value, lanes: int) -> list[Value]:
+        """The even columns and the odd ones."""
+        words = builder.read(builder.offset(self.pointer, column, I16), 0, I32, lanes)
+        even = builder.shl(words, filled(I32, lanes, 16))
+        odd = builder.and_(words, filled(I32, lanes, -0x1_0000))
+        return [builder.bitcast(half, retyped(half, F32)) for half in (even, odd)]
+
+    def store_pairs(
+        self, builder: Builder, column: Value, even: Value, odd: Value, rounding: Rounding
+    ) -> None:
+        lanes = even.type.count
+        low, high = (_rounded_bits(builder, half, rounding) for half in (even, odd))
+        low = builder.lshr(low, filled(I32, lanes, 16))
+        halves = (builder.bitcast(each, ir.VectorType(I16, 2 * lanes)) for each in (low, high))
+        wanted = [lane + lane % 2 * 2 * lanes for lane in range(2 * lanes)]
+        builder.write(builder.pick(wanted, *halves), self.pointer, column)
+
+    def prefetch(self, builder: Builder, column: Value, count: int) -> None:
+        """Ask for the cache lines of `count` columns. An address out of bounds does no harm."""
+        if self.step != 1:
+            return
+        for ahead in range(0, count, _CACHE_LINE // size_of(self.element)):
+            address = builder.offset(self.pointer, builder.add(column, word(ahead)), self.element)
+            builder.invoke("llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
 
     def from_column(self, builder: Builder, column: Value) -> "Stream":
         start = builder.offset(self.pointer, builder.times(column, self.step), self.element)
@@ -82,8 +145,8 @@ class Stream:
     def copy_to(self, builder: Builder, other: "Stream", count: Value) -> None:
         if self.step == 1 and other.step == 1:
             size = builder.times(count, size_of(self.element))
-            arguments = other.pointer, self.pointer, size, ir.IntType(1)(0)
-            builder.invoke("llvm.memcpy.p0.p0.i64", ir.VoidType(), *arguments)
+            arguments = other.pointer, self.pointer, size, I1(0)
+            builder.invoke("llvm.memcpy.p0.p0.i64", VOID, *arguments)
             return
         with builder.loop(0, count) as each:
             one = builder.read(self.pointer, builder.times(each.index, self.step), self.element)

@@ -1,69 +1,104 @@
-"""A loop along a row in whole vectors, whose last few elements go through the same code.
+"""A loop along a row in whole groups of vectors, whose remainder goes through the same code.
 
-The loop runs twice: over the row itself, then over stack buffers that hold the remainder. So no
+The loop runs twice: over the whole groups, and then for one more round. That round overlaps the
+one before it if repeating elements is harmless, and otherwise works on copies on the stack. So no
 result depends on its position, nothing is touched out of bounds, and the body is compiled once.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from nonlin.kernels.cpu import reductions
 from nonlin.kernels.cpu.builder import I32, Builder, Value, word
+from nonlin.kernels.cpu.group import Group
 from nonlin.kernels.cpu.storage import Stream, size_of
 
-
-@dataclass
-class Round:
-    """One round of a sweep. Streams are in the order given, and are addressed by `column`."""
-
-    streams: list[Stream]
-    column: Value
-    # The column in the row itself, and how many of the round's elements are real.
-    true_column: Value
-    valid: Value
-    carried: list[Value]
+# Takes a group, the streams to address with it, and its first column in the row. Returns the
+# vectors of each reduction's term.
+Body = Callable[[Group, list[Stream], Value], list[list[Value]]]
 
 
-@contextmanager
+class Shape(NamedTuple):
+    lanes: int
+    vectors: int
+
+
 def sweep(
     builder: Builder,
     count: Value,
-    width: int,
+    shape: Shape,
     streams: Sequence[tuple[Stream, str]],
-    carried: Sequence[Value] = (),
-) -> Iterator[Round]:
-    """Loop over `count` columns, `width` at a time. Each stream has a mode: "r", "w" or "rw"."""
+    reduced: Sequence[str],
+    body: Body,
+) -> list[Value]:
+    """Run `body` over `count` columns, and return the result of each of the `reduced` operations.
+
+    Each stream comes with its mode: "r", "w" or "rw".
+    """
+    width = shape.lanes * shape.vectors
     remainder = builder.urem(count, word(width))
     whole = builder.sub(count, remainder)
     buffers = [_buffer(builder, stream, width) for stream, _ in streams]
+    overlaps = _may_overlap(builder, streams, builder.less(0, whole))
     phases = builder.select(builder.less(0, remainder), word(2), word(1))
+    neutral = [reductions.neutral(op, shape.lanes) for op in reduced]
 
-    with builder.loop(0, phases, carried=carried) as phase:
+    with builder.loop(0, phases, carried=neutral) as phase:
         is_last = builder.less(0, phase.index)
-        with builder.if_then(is_last):
+        is_copied = builder.and_(is_last, builder.not_(overlaps))
+        with builder.if_then(is_copied, likely=False):
             for (stream, mode), buffer in zip(streams, buffers, strict=True):
                 if "r" in mode:
                     stream.from_column(builder, whole).copy_to(builder, buffer, remainder)
 
-        def either(last: Value, first: Value) -> Value:
-            return first if last is first else builder.select(is_last, word(last), word(first))
+        def choose(condition: Value, a: Value, b: Value) -> Value:
+            return a if a is b else builder.select(condition, word(a), word(b))
 
+        start = choose(is_last, choose(overlaps, builder.sub(count, word(width)), whole), 0)
         current = [
-            Stream(either(b.pointer, s.pointer), s.element, either(b.step, s.step))
-            for (s, _), b in zip(streams, buffers, strict=True)
+            Stream(
+                choose(is_copied, buffer.pointer, stream.from_column(builder, start).pointer),
+                stream.element,
+                choose(is_copied, buffer.step, stream.step),
+            )
+            for (stream, _), buffer in zip(streams, buffers, strict=True)
         ]
-        start, valid = either(whole, 0), builder.trunc(either(remainder, width), I32)
-        with builder.loop(0, either(width, whole), width, phase.carried) as inner:
-            now = Round(current, inner.index, builder.add(start, inner.index), valid, inner.carried)
-            yield now
-            inner.carried = now.carried
-        phase.carried = inner.carried
+        ops = [op for op in reduced for _ in range(shape.vectors)]
+        fresh = [reductions.neutral(op, shape.lanes) for op in ops]
+        with builder.loop(0, choose(is_last, width, whole), width, fresh) as inner:
+            group = Group(builder, inner.index, *shape, current)
+            terms = itertools.chain(*body(group, current, builder.add(start, inner.index)))
+            inner.carried = [
+                reductions.combine(builder, *each)
+                for each in zip(ops, inner.carried, terms, strict=True)
+            ]
 
-        with builder.if_then(is_last):
+        # Of the last round, only the lanes that lie in the remainder count.
+        with builder.only_if(is_last, inner.carried) as last:
+            low, high = (builder.trunc(builder.sub(end, start), I32) for end in (whole, count))
+            last.carried = [
+                reductions.within(builder, op, total, places, low, high)
+                for op, total, places in zip(ops, last.carried, itertools.cycle(group.places()))
+            ]
+        for index, (op, total) in enumerate(zip(ops, last.carried, strict=True)):
+            which = index // shape.vectors
+            phase.carried[which] = reductions.combine(builder, op, phase.carried[which], total)
+
+        with builder.if_then(is_copied, likely=False):
             for (stream, mode), buffer in zip(streams, buffers, strict=True):
                 if "w" in mode:
                     buffer.copy_to(builder, stream.from_column(builder, whole), remainder)
-    now.carried = phase.carried
+    return [reductions.finish(builder, *each) for each in zip(reduced, phase.carried, strict=True)]
+
+
+def _may_overlap(builder: Builder, streams: Sequence[tuple[Stream, str]], is_long: Value) -> Value:
+    """Whether no stream reads what the sweep has written, as one does in place."""
+    read = [stream.pointer for stream, mode in streams if "r" in mode]
+    written = [stream.pointer for stream, mode in streams if "w" in mode]
+    for source, target in itertools.product(read, written):
+        is_long = builder.and_(is_long, builder.icmp_unsigned("!=", source, target))
+    return is_long
 
 
 def _buffer(builder: Builder, stream: Stream, width: int) -> Stream:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from nonlin.formula.graph import Node, rebuild
 from nonlin.kernels.expansions import exponential, gaussian, logarithmic, random, trigonometric
-from nonlin.kernels.expansions.elements import Precision, at_least, at_most, larger, sign, smaller
+from nonlin.kernels.expansions.elements import Precision, at_least, larger, sign, smaller
 
 EXPANSIONS: dict[str, Callable[..., Node]] = {
     "exp": exponential.exp,
@@ -32,7 +32,7 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "noise": lambda _, *seeds: random.noise(*seeds),
     "sign": lambda _, u: sign(u),
     "relu": lambda _, u: at_least(u, 0),
-    "confine": lambda _, u, low, high: at_most(at_least(u, low), high),
+    "confine": lambda _, u, low, high: smaller(larger(u, low), high),
     **dict.fromkeys(("maximum", "clamp_min"), lambda _, a, b: larger(a, b)),
     **dict.fromkeys(("minimum", "clamp_max"), lambda _, a, b: smaller(a, b)),
     "detach": lambda _, u: u,
