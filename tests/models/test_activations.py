@@ -103,7 +103,7 @@ def counting(self, x):
     ("module", "reason"),
     [
         (nn.ReLU(), "one pass"),
-        (nn.RReLU(), "random"),
+        (module_of(lambda self, x: x * torch.rand(()) if self.training else x.sin()), "random"),
         (nn.Softmax(-1), "not a pointwise formula"),
         (module_of(counting, calls=0), "state"),
         (module_of(lambda self, x: x.sin() if self.training else x.cos()), "in training"),

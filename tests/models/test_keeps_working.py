@@ -1,9 +1,12 @@
 """What people do with a model, done with an accelerated one."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,8 +15,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
+from nonlin.measure.memory import allocated
 from support.models import (
     Functional,
+    Gated,
     accelerated,
     assert_agree,
     assert_same,
@@ -64,6 +69,29 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(duplicate):
         nn.init.zeros_(parameter)
     assert_same(results(other, x), expected, tolerance=0)
     assert held(other, x) == held(model, x)
+
+
+def test_a_pickled_model_runs_its_kernels_in_a_new_process():
+    block = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Dropout())
+    script = (
+        "import pickle, sys, torch; model = pickle.load(sys.stdin.buffer); "
+        "print(model(torch.ones(4, 8)).grad_fn.name())"
+    )
+    model = accelerated(block)
+    printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(model))
+    assert printed.decode().strip() == kernel_nodes(model[3](rows()))[0].name()
+
+
+def test_nothing_waits_for_the_garbage_collector():
+    model, inputs = accelerated(gpt2(0.1)), tokens()
+    gated, x = accelerated(stack(0.1)), rows()
+    gc.disable()
+    try:
+        for step in (lambda: model(**inputs), lambda: gated(x)):
+            step()
+            assert allocated(lambda step=step: step() is None).held == 0
+    finally:
+        gc.enable()
 
 
 def test_keys_ties_classes_and_signatures_stay():
@@ -159,6 +187,15 @@ def test_a_checkpoint_inside_a_watched_forward_draws_one_mask(reentrant):
     torch.testing.assert_close(*found)
 
 
+class CheckpointsItsGate(Gated):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_a_checkpoint_inside_a_gated_block_saves_the_same_tensors_twice():
+    assert_agree(accelerated(original := CheckpointsItsGate()), original, rows())
+
+
 @pytest.mark.parametrize("make", [llama, gpt2])
 def test_autocast_keeps_dtypes_and_saves_memory(make):
     model, inputs = accelerated(original := make()), tokens()
@@ -210,6 +247,19 @@ def test_onnx_gets_standard_operators(dynamo, tmp_path):
 def test_fx_and_torchscript(convert):
     original = stack(0.1).eval()
     assert_agree(convert(accelerated(original)), original, rows(), training=False)
+
+
+def test_export_and_per_sample_gradients():
+    model, x = accelerated(original := stack()), rows()
+    assert_agree(torch.export.export(model, (x,)).module(), original, x)
+
+    def per_sample(module):
+        def loss(weights, sample):
+            return torch.func.functional_call(module, weights, sample).sin().sum()
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(dict(module.named_parameters()), x)
+
+    torch.testing.assert_close(per_sample(model), per_sample(original))
 
 
 def losses(model, inputs, steps=30):

@@ -126,3 +126,29 @@ def test_a_later_epsilon_is_followed():
 def test_a_wrong_width_is_still_refused(affine):
     with pytest.raises(RuntimeError, match="normalized_shape"):
         accelerated(nn.LayerNorm(WIDTH, elementwise_affine=affine))(torch.ones(4, WIDTH + 1))
+
+
+@pytest.mark.parametrize("accelerate_first", [True, False])
+def test_a_weight_that_is_no_longer_a_parameter_still_counts(accelerate_first):
+    module = nn.LayerNorm(WIDTH, bias=False)
+    module = accelerated(module) if accelerate_first else module
+    del module.weight
+    module.weight = torch.ones(WIDTH, requires_grad=True)
+    if not accelerate_first:
+        nonlin.accelerate(module)
+    module(x := rows()).sum().backward()
+    torch.testing.assert_close(module.weight.grad, torch.layer_norm(x, [WIDTH]).sum((0, 1)))
+
+
+class Configured(RMSNorm):
+    def normalised(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.config["eps"])
+
+    def forward(self, x):
+        return self.weight * self.normalised(x)
+
+
+def test_a_norm_that_reads_a_configuration_is_left():
+    module = Configured()
+    module.config = {"eps": 1e-6}
+    assert "could change" in why(nonlin.accelerate(module))[""]

@@ -1,6 +1,5 @@
 """The forward of an accelerated block: its own code, with a few things arranged around it."""
 
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
-from nonlin.models import gate, tally
+from nonlin.models import frames, gate, tally
 from nonlin.models.calls import Watch
 from nonlin.models.settings import Settings
 from nonlin.ops import uses_kernel
@@ -40,7 +39,7 @@ class Block:
             if is_compiling():
                 return original.forward(self, *args, **kwargs)
             before = tally.count
-            x = args[0] if args else next(iter(kwargs.values()), None)
+            x = run and (args[0] if args else next(iter(kwargs.values()), None))
             if run and type(x) is Tensor and torch.numel(x) >= min_elements and uses_kernel():
                 output = run(original.forward, self, x, args, kwargs)
             else:
@@ -59,9 +58,9 @@ class Block:
         is_training = module.training or (x.requires_grad and torch.is_grad_enabled())
         watches = (self.functions and is_training) or callable(self.gate)
         dropout = "dropout" in self.functions
-        token = gate.OPEN.set(activation)
+        token = gate.OPEN.set((activation, frames.here()))
         try:
-            with Watch(sys._getframe(), dropout, activation) if watches else nullcontext():
+            with Watch(frames.here(), dropout, activation) if watches else nullcontext():
                 return forward(module, *args, **kwargs)
         finally:
             gate.OPEN.reset(token)

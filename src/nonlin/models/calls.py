@@ -1,10 +1,7 @@
 """Activations and dropout that a module calls as functions, caught while its forward runs."""
 
 import functools
-import inspect
-import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +11,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from nonlin.formula import Capture, capture
-from nonlin.models import thresholds
+from nonlin.models import frames, thresholds
 from nonlin.models.attention import attempt_attention
 from nonlin.models.fused_dropout import attempt_dropout, is_dropout
 from nonlin.models.gate import Pending
 from nonlin.models.patch import original_class
+from nonlin.models.settings import words_in_forward
 from nonlin.models.tally import noted
 from nonlin.ops import pointwise, uses_kernel
 
@@ -27,14 +25,10 @@ _GAINING = (functional.gelu, functional.silu, functional.mish, functional.elu, f
 # These gain only as gates.
 ACTIVATIONS = (*_GAINING, functional.relu, torch.relu, torch.sigmoid, torch.tanh)
 
-# What is called from these may be run again in backward, outside the watch: a checkpointed
-# function, or a child. Both runs must draw the same mask and save the same tensors.
-_BOUNDARIES = ("torch.utils.checkpoint", "torch.autograd.function", "torch.nn.modules.module")
-
 
 def functions_called(module: nn.Module, dropout: bool) -> list[str]:
     """What the module's code seems to call. This only decides where watching is worth its cost."""
-    words = set(_words(original_class(module)))
+    words = set(words_in_forward(original_class(module)))
     held = [value for value in vars(module).values() if callable(value)]
     found = [
         function.__name__
@@ -55,51 +49,23 @@ def _passes_a_rate(module: nn.Module, words: set[str]) -> bool:
     return has_rate and not words.isdisjoint({"dropout", "scaled_dot_product_attention"})
 
 
-@functools.lru_cache(maxsize=1024)
-def _words(cls: type) -> tuple[str, ...]:
-    """The names and keywords in a class's forward, and in the methods that it mentions."""
-    words, pending = {"forward": None}, ["forward"]
-    while pending:
-        method = inspect.getattr_static(cls, pending.pop(), None)
-        if isinstance(method, FunctionType) and hasattr(inspect.unwrap(method), "__code__"):
-            new = [word for word in _in_code(inspect.unwrap(method).__code__) if word not in words]
-            words |= dict.fromkeys(new)
-            pending += new
-    return tuple(words)
-
-
-def _in_code(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, tuple):
-            yield from (word for word in constant if isinstance(word, str))
-
-
 class Watch(TorchFunctionMode):
-    """Sends to kernels the calls made beneath `frame`. `gate` is a function to leave pending."""
+    """Sends to kernels the calls that the marked frame makes. `gate` is one to leave pending."""
 
-    def __init__(self, frame: FrameType, dropout: bool, gate: object) -> None:
+    def __init__(self, mark: int, dropout: bool, gate: object) -> None:
         super().__init__()
-        # The frame itself would keep its tensors alive in a cycle.
-        self.frame_id, self.dropout, self.gate = id(frame), dropout, gate
+        self.mark, self.dropout, self.gate = mark, dropout, gate
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not is_compiling() and func in _WATCHED and self._is_own_call():
+        is_wanted = not is_compiling() and func in _WATCHED
+        if is_wanted and frames.is_beneath(self.mark, frames.CHECKPOINTS_AND_CHILDREN):
             result = self._attempt(func, args, kwargs)
             if result is not None:
                 return result
         return func(*args, **kwargs)
-
-    def _is_own_call(self) -> bool:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_globals.get("__name__") not in _BOUNDARIES:
-            if id(frame) == self.frame_id:
-                return True
-            frame = frame.f_back
-        return False
 
     def _attempt(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func is functional.scaled_dot_product_attention:

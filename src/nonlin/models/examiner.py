@@ -13,7 +13,7 @@ from nonlin.models.fused import FusedActivation
 from nonlin.models.fused_dropout import FusedDropout, is_dropout
 from nonlin.models.fused_norm import FusedNorm
 from nonlin.models.naming import name_of
-from nonlin.models.norms import Norm, find_norm, width_of
+from nonlin.models.norms import Norm, find_norm, shaken_specimen, width_of
 from nonlin.models.patch import obstacle, original_class
 from nonlin.models.probing import Behaviour, has_own_backward, observe
 from nonlin.models.settings import Settings
@@ -38,7 +38,7 @@ class Examiner:
         """The verdict, or None for a module that is plainly no activation, norm or dropout."""
         if isinstance(module, nn.Sequential) or not takes_one_argument(module):
             return None
-        if not is_small(module):
+        if not is_small(module) or original_class(module).forward is nn.Identity.forward:
             return None
         try:
             verdict = self._examine(module)
@@ -71,9 +71,10 @@ class Examiner:
         settings = Settings.of(module)
         kind = (settings, *[(name, each.shape) for name, each in module.named_parameters()])
         if kind not in self._norms:
-            specimen = make_specimen(module)
-            found = find_norm(specimen)
-            if found and has_own_backward(specimen.forward, _example((-1, width_of(specimen)))):
+            specimen, width = shaken_specimen(module), width_of(module)
+            with without_consequences(specimen):
+                found = find_norm(specimen, width)
+            if found and has_own_backward(specimen.forward, _example((-1, width))):
                 raise Unsuitable("it has a backward of its own")
             self._norms[kind] = found
         if (found := self._norms[kind]) is None:
@@ -126,11 +127,9 @@ def _gain(passes: int) -> tuple[int, str]:
 
 
 def _trace_in_both_modes(specimen: nn.Module) -> tuple[Capture, Layout]:
-    specimen.eval()
-    with without_consequences(specimen):
+    with without_consequences(specimen.eval()):
         captured, layout = _trace(specimen)
-    specimen.train()
-    with without_consequences(specimen):
+    with without_consequences(specimen.train()):
         try:
             in_training = capture(specimen.forward, like=_example(layout))
         except (FormulaError, TypeError):
@@ -192,6 +191,6 @@ def _explain(error: Exception) -> str:
         return str(error)
     if isinstance(error, FormulaError):
         # What follows the cause is advice for the formula's author.
-        cause = re.split(r"[.;] ", str(error))[0]
+        cause = re.split(r"[.;](?: |$)", str(error))[0]
         return f"not a pointwise formula: {cause}"
-    return f"its forward cannot be traced ({type(error).__name__})"
+    return f"not recognised: on a trial input its forward raised {type(error).__name__}"

@@ -51,7 +51,7 @@ class _Route:
         """The kernel's result, or None if the original forward has to run."""
         patch = self.patch
         recording = torch.is_grad_enabled()
-        is_gate = gate.OPEN.get() is module and not patch.inplace
+        is_gate = gate.is_open_for(module) and not patch.inplace
         is_barred = recording and x.requires_grad and not patch.with_gradients
         if not is_gate and (is_barred or not patch.alone):
             return None

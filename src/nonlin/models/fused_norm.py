@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nonlin.models.norms import Norm, find_norm
+from nonlin.models.norms import Norm, find_norm, shaken_specimen
 from nonlin.models.patch import leaf_forward
 from nonlin.models.settings import Settings
-from nonlin.models.specimen import make_specimen
 from nonlin.models.tally import lasting, noted
 from nonlin.models.verdict import Unsuitable
 from nonlin.ops import uses_kernel
 from nonlin.ops.guard import records
+
+# A norm without weights may meet a new width at every call.
+_MOST_CASES = 64
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,6 @@ class FusedNorm:
         settings = self.settings
         # Cast orders and branches on a dtype show only in that dtype, so each mix is probed once.
         norms: dict[tuple[object, ...], Norm | None] = {}
-        fixed_shape = dict(settings.attributes).get("normalized_shape")
 
         def attempt(module: nn.Module, x: Tensor) -> Tensor | None:
             parameters = {n: p for n, p in module._parameters.items() if p is not None}
@@ -43,11 +44,10 @@ class FusedNorm:
             autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
             described = [(name, p.dtype, p.shape) for name, p in parameters.items()]
             case = (x.dtype, row, device, autocast, module.training, *described)
-            if case not in norms:
-                fits = all(p.shape == row for p in parameters.values())
-                fits &= not isinstance(fixed_shape, tuple) or fixed_shape == row
-                norms[case] = _probe(module, x) if fits and row else None
-            if (norm := norms[case]) is None:
+            if case not in norms and len(norms) < _MOST_CASES:
+                fits = row and all(p.shape == row for p in parameters.values())
+                norms[case] = _probe(module, x) if fits else None
+            if (norm := norms.get(case)) is None:
                 return None
             return noted(norm.apply(x, {name: lasting(p) for name, p in parameters.items()}))
 
@@ -59,11 +59,11 @@ def _probe(module: nn.Module, x: Tensor) -> Norm | None:
     if x.device.type != "cpu" and torch.is_autocast_enabled(x.device.type):
         return None
     with torch.inference_mode(False), torch.enable_grad():
-        specimen = make_specimen(module)
+        specimen = shaken_specimen(module)
         for name, parameter in specimen.named_parameters(recurse=False):
             parameter.data = parameter.data.to(module.get_parameter(name).dtype)
         try:
-            found = find_norm(specimen, x.dtype)
+            found = find_norm(specimen, x.shape[-1], x.dtype)
         except Unsuitable:
             return None
     return None if found is None else found[0]

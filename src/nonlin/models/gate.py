@@ -13,13 +13,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from nonlin.formula import Formula
+from nonlin.models import frames
 from nonlin.models.tally import noted
 from nonlin.ops import pointwise, uses_kernel
 
-# The activation module that may answer with a `Pending` value now.
-OPEN: ContextVar[object] = ContextVar("nonlin gate", default=None)
+# The activation module that may answer with a `Pending` value now, and the mark of its block.
+OPEN: ContextVar[tuple[object, int]] = ContextVar("nonlin gate", default=(None, 0))
 
-MULTIPLICATIONS = (torch.mul, Tensor.mul, Tensor.__mul__)
+_PRODUCTS = (torch.mul, Tensor.mul, Tensor.__mul__)
+
+
+def is_open_for(module: object) -> bool:
+    activation, mark = OPEN.get()
+    return activation is module and frames.is_beneath(mark, frames.CHECKPOINTS)
 
 
 class Pending:
@@ -49,7 +55,7 @@ class Pending:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in MULTIPLICATIONS and len(args) == 2 and not kwargs:
+        if func in _PRODUCTS and len(args) == 2 and not kwargs:
             return args[0] * args[1] if isinstance(args[0], cls) else args[1] * args[0]
         args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs or {}))
         return func(*args, **kwargs)

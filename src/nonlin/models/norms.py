@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nonlin.activations.norms import layer_norm, rms_norm
-from nonlin.models.specimen import without_consequences
+from nonlin.models.specimen import make_specimen
 from nonlin.models.verdict import Unsuitable
 
 _REDUCTIONS = frozenset({"layer_norm", "rms_norm", "mean", "var", "var_mean", "sum"})
@@ -71,24 +71,32 @@ class _Recorder(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def find_norm(specimen: nn.Module, dtype: torch.dtype = torch.float32) -> tuple[Norm, int] | None:
-    """The norm that a specimen computes for inputs of `dtype`, and in how many operations.
+def shaken_specimen(module: nn.Module) -> nn.Module:
+    """A specimen with random parameters, since ones and zeros would not show their roles."""
+    specimen, generator = make_specimen(module), torch.Generator().manual_seed(0)
+    for parameter in specimen.parameters():
+        parameter.normal_(generator=generator)
+    return specimen
 
-    This overwrites its parameters. It is None for a module that reduces nothing, and raises
-    `Unsuitable` for one that does, but cannot be shown to be a norm.
+
+def find_norm(
+    specimen: nn.Module, width: int, dtype: torch.dtype = torch.float32
+) -> tuple[Norm, int] | None:
+    """The norm that a shaken specimen computes for such rows, and in how many operations.
+
+    It is None for a module that reduces nothing, and raises `Unsuitable` for one that does, but
+    cannot be shown to be a norm.
     """
     parameters = dict(specimen.named_parameters(recurse=False))
-    generator = torch.Generator().manual_seed(0)
-    for parameter in parameters.values():
-        parameter.copy_(torch.randn(parameter.shape, generator=generator, device="cpu"))
-    rows = torch.randn(2, len(_ROW_SCALES), width_of(specimen), generator=generator, device="cpu")
+    generator = torch.Generator().manual_seed(1)
+    rows = torch.randn(2, len(_ROW_SCALES), width, generator=generator, device="cpu")
     rows = ((rows + 0.5) * _ROW_SCALES[:, None]).to(dtype)
     probes = [rows, rows[0], rows[None]]
 
     recorder = _Recorder()
     try:
         given = [probe.clone() for probe in probes]
-        with without_consequences(specimen), recorder:
+        with recorder:
             expected = [specimen.forward(x) for x in given]
     except (RuntimeError, ValueError, IndexError, AssertionError):
         if _REDUCTIONS.isdisjoint(recorder.names):
@@ -98,6 +106,9 @@ def find_norm(specimen: nn.Module, dtype: torch.dtype = torch.float32) -> tuple[
         return None
     if others := set(recorder.names) - _REDUCTIONS - _ARITHMETIC - _CASTS - _PLACEMENT:
         raise Unsuitable(f"it is not a plain norm: it uses {', '.join(sorted(others))}")
+    # FSDP1 and pruning make a weight a plain attribute. While it is all ones, no probe shows it.
+    if any(isinstance(held, Tensor) for held in (*vars(specimen).values(), *specimen.buffers())):
+        raise Unsuitable("it is not a plain norm: it holds a tensor that is no parameter")
 
     # A wider result still shows the odd value that was rounded the other way on its way there.
     tolerance = max(2e-6, 2 * torch.finfo(expected[0].dtype).eps, torch.finfo(dtype).eps / 32)

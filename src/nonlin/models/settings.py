@@ -1,10 +1,12 @@
 """A module's settings when it was examined, to notice later that they have changed."""
 
 import dis
+import functools
 import inspect
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 import torch
 from torch import nn
@@ -55,9 +57,8 @@ class Settings:
 
     def cover(self, module: nn.Module) -> bool:
         """Whether they include each plain attribute that the forward mentions."""
-        code = getattr(inspect.unwrap(self.module_class.forward), "__code__", None)
         uncovered = vars(module).keys() - BOOKKEEPING - dict(self.attributes).keys()
-        return code is not None and uncovered.isdisjoint(code.co_names)
+        return uncovered.isdisjoint(words_in_forward(original_class(module)))
 
     def decide_the_formula(self) -> bool:
         """Whether the forward is straight-line code that reads only torch and these attributes.
@@ -81,6 +82,26 @@ class Settings:
             names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
             after_self = "LOAD_FAST" in step.opname and own_name in names
         return not forward.__kwdefaults__
+
+
+@functools.lru_cache(maxsize=1024)
+def words_in_forward(cls: type) -> tuple[str, ...]:
+    """The names and keywords in a class's forward, and in the methods that it mentions."""
+    words, pending = {"forward": None}, ["forward"]
+    while pending:
+        method = inspect.getattr_static(cls, pending.pop(), None)
+        if isinstance(method, FunctionType) and hasattr(inspect.unwrap(method), "__code__"):
+            new = [word for word in _in_code(inspect.unwrap(method).__code__) if word not in words]
+            words |= dict.fromkeys(new)
+            pending += new
+    return tuple(words)
+
+
+def _in_code(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, tuple):
+            yield from (word for word in constant if isinstance(word, str))
 
 
 def _is_torch_function(value: object) -> bool:
