@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 REQUIREMENTS := pyproject.toml constraints.txt
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench gpu
 
 run: .venv/installed-run
 	$(BIN)/nonlin accelerate "$(MODEL)" $(ARGS)
@@ -22,6 +22,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-run
 	$(BIN)/nonlin bench $(ARGS)
+
+# With the machine's own Python and packages, since its torch has to match its GPU.
+gpu:
+	$(PYTHON) tools/gpu.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

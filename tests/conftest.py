@@ -3,12 +3,14 @@
 import importlib
 import importlib.util
 import sys
-from contextlib import contextmanager
-from unittest.mock import MagicMock
+from contextlib import ExitStack, contextmanager
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 from hypothesis import settings
+
+from nonlin.ops import uses_kernel
 
 # The first call of a formula compiles its kernel, which a deadline would mistake for a hang.
 settings.register_profile("nonlin", derandomize=True, deadline=None, database=None)
@@ -24,6 +26,41 @@ TORCHVISION_MODULES = (
     "torchvision.transforms",
     "torchvision.transforms.functional",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        help="The default device of every test: cpu, cuda, or interpreter, which sends CPU "
+        "tensors through the GPU's kernels in Triton's interpreter.",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: left out under any other --device")
+    device = config.getoption("device")
+    if device == "interpreter":
+        from support import gpus
+
+        stack = ExitStack()
+        stack.enter_context(gpus.interpreted())
+        # The interpreter's time goes by the block, so the usual ones would take it an hour.
+        stack.enter_context(patch("nonlin.kernels.cuda.blocks.BLOCK_ELEMENTS", 2**14))
+        config.add_cleanup(stack.close)
+        torch.set_default_device("cpu")
+    elif device != "cpu":
+        # Otherwise everything would pass on the torch route.
+        if not uses_kernel(torch.ones(1, device=device)):
+            raise pytest.UsageError(f"nonlin has no kernels on {device}.")
+        torch.set_default_device(device)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device") != "cpu":
+        left_out = [item for item in items if item.get_closest_marker("cpu_only")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("cpu_only")]
 
 
 @contextmanager

@@ -17,6 +17,8 @@ import nonlin
 from nonlin.activations.accuracy import Contract, WorstError, sample_inputs, ulp
 from support.catalogue import Case
 
+pytestmark = pytest.mark.cpu_only
+
 
 def worst(x, result, exact, slope=0.0, quantity="value", dtype=torch.float32):
     wide = torch.tensor([[exact], [slope]], dtype=torch.float64)

@@ -36,7 +36,7 @@ def zeros(case):
 
 
 def inputs(case, dtype):
-    x = cached_inputs(dtype)
+    x = cached_inputs(dtype).to(torch.get_default_device())
     if dtype == torch.float32:
         largest = torch.finfo(dtype).max
         points = [0, *case.kinks, *zeros(case)]
@@ -44,7 +44,7 @@ def inputs(case, dtype):
         approaches = torch.tensor(points).unsqueeze(1) + torch.cat([distances, -distances])
         underflows = torch.linspace(-210, 210, 20_001)
         ends = torch.tensor([-largest, largest])
-        x = torch.cat([x, neighbours(points, dtype, 256), approaches.flatten(), underflows, ends])
+        x = torch.cat([x, neighbours(points, dtype, 4096), approaches.flatten(), underflows, ends])
     return without(x, case.kinks)
 
 
@@ -127,10 +127,9 @@ def test_kinks_and_jumps_are_torchs(case, dtype):
 @every_dtype
 @pytest.mark.parametrize("case", DEFAULT_CASES, ids=str)
 def test_result_does_not_depend_on_position_or_size(case, dtype):
-    generator = torch.Generator().manual_seed(0)
     scales = torch.tensor([0.01, 1.0, 4.0, 50.0]).repeat_interleave(250)
-    x = (torch.randn(1000, generator=generator) * scales).to(dtype)
-    order = torch.randperm(1000, generator=generator)
+    x = (torch.randn(1000) * scales).to(dtype)
+    order = torch.randperm(1000)
     for function in (case, case.derivative):
         whole = function(x)
         assert torch.equal(function(x[order]), whole[order])

@@ -99,6 +99,7 @@ def test_one_tensor_as_both_halves_and_backward_twice():
     assert torch.equal(e, before)
 
 
+@pytest.mark.cpu_only
 def test_numpy_arrays():
     packed = sample(4, 10)
     found = nonlin.swiglu(packed.numpy(), layout="first")

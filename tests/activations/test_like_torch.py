@@ -9,6 +9,8 @@ import torch.nn.functional as F
 import nonlin
 from support.catalogue import TORCH_CASES
 
+pytestmark = pytest.mark.cpu_only
+
 every_name = pytest.mark.parametrize("name", [case.name for case in TORCH_CASES])
 
 # torch's C functions have no signature to inspect; these are from its documentation.
@@ -58,7 +60,7 @@ def run(function, sample):
 def with_gradients(function, sample):
     output = run(function, sample)
     given = [sample.input, *sample.args, *sample.kwargs.values()]
-    tensors = [value for value in given if isinstance(value, torch.Tensor)]
+    tensors = [value for value in given if getattr(value, "requires_grad", False)]
     return output, *torch.autograd.grad(output, tensors, torch.rand(output.shape).to(output.dtype))
 
 

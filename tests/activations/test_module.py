@@ -15,7 +15,7 @@ plain_snake = PLAIN_FORMULAS["snake"]
 
 @pytest.fixture
 def x():
-    return torch.randn(2, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+    return torch.randn(2, 3, 4, 5)
 
 
 @pytest.mark.parametrize("case", DEFAULT_CASES, ids=str)

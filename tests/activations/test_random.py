@@ -43,12 +43,12 @@ def test_no_correlation_at_any_distance_or_between_calls(p):
 def test_every_pattern_of_neighbours_is_as_likely():
     for along in (mask(shape=(N, 8)), mask(shape=(8, N)).T):
         patterns = (along * 2 ** torch.arange(8)).sum(1)
-        assert 1e-6 < stats.chisquare(patterns.bincount()).pvalue < 1 - 1e-6
+        assert 1e-6 < stats.chisquare(patterns.bincount().cpu()).pvalue < 1 - 1e-6
 
 
 def test_each_position_is_fair_over_many_small_calls():
     counts = sum(mask(shape=(64,)).int() for _ in range(4000))
-    assert 1e-6 < stats.chi2.sf(((counts - 2000) ** 2 / 1000).sum(), 64) < 1 - 1e-6
+    assert 1e-6 < stats.chi2.sf(((counts - 2000) ** 2 / 1000).sum().item(), 64) < 1 - 1e-6
 
 
 def test_a_seed_gives_one_mask_at_any_thread_count():

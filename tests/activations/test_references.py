@@ -6,6 +6,8 @@ import pytest
 from support import references
 from support.catalogue import CASES
 
+pytestmark = pytest.mark.cpu_only
+
 
 def clip(x, low, high):
     return min(max(x, low), high)

@@ -107,7 +107,7 @@ def test_a_nan_spoils_its_own_row_alone(name):
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 def test_float32_weights_on_bfloat16_give_torchs_dtype_and_stay_fused(name, autocast):
     x, weights = torch.randn(6, 64).bfloat16().requires_grad_(), torch.randn(WEIGHTS[name], 64)
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast(x.device.type, enabled=autocast):
         found, expected = (call(space, name)(x, *weights) for space in (nonlin, F))
     torch.testing.assert_close(found, expected)
     assert "Rowwise" in found.grad_fn.name()

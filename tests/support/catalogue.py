@@ -59,8 +59,8 @@ class Case:
 
     def exact(self, x):
         """The value and its first two derivatives, as float64 tensors."""
-        parts = references.evaluate(self.name, x.detach().double().numpy(), **self.values)
-        return tuple(torch.as_tensor(part) for part in parts)
+        parts = references.evaluate(self.name, x.double().numpy(force=True), **self.values)
+        return tuple(torch.as_tensor(part, device=x.device) for part in parts)
 
     def _arguments(self, x):
         if self.name == "prelu":  # torch takes its weight only as a tensor.

@@ -20,6 +20,7 @@ from triton.runtime import interpreter
 from nonlin.formula import Formula
 from nonlin.kernels import cuda, launcher
 from nonlin.kernels.cuda import jit
+from nonlin.ops import noise
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -38,11 +39,19 @@ def _forget_plans():
         formula.plans.clear()
 
 
+def _seeds_as_on_a_gpu(beside):
+    return torch.rand(2, dtype=torch.float32, device=beside.device).unbind()
+
+
 @contextmanager
 def _through_triton(*patches):
+    backend = mock.patch.object(launcher, "backend_for", lambda _: cuda)
     with ExitStack() as stack:
-        for patch in (mock.patch.object(launcher, "backend_for", lambda _: cuda), *patches):
+        for patch in (backend, *patches):
             stack.enter_context(patch)
+        # By its code, since several modules have imported the function itself.
+        stack.callback(setattr, noise.draw_seeds, "__code__", noise.draw_seeds.__code__)
+        noise.draw_seeds.__code__ = _seeds_as_on_a_gpu.__code__
         _forget_plans()
         stack.callback(_forget_plans)
         yield
@@ -55,7 +64,8 @@ def interpreted():
 
 def _interpreting_launcher(function, tiles, warps, integers, device):
     def launch(operands):
-        with _ONE_AT_A_TIME, _like_hardware(), np.errstate(all="ignore"):
+        loops = mock.patch.dict(function.fn.__globals__, range=_range)
+        with _ONE_AT_A_TIME, _like_hardware(), loops, np.errstate(all="ignore"):
             _Executor(function.fn, function.arg_names, (tiles,))(*operands, *map(_int64, integers))
 
     return launch
@@ -73,6 +83,12 @@ class _Executor(interpreter.GridExecutor):
 
 def _int64(number):
     return tl.tensor(interpreter.TensorHandle(np.array([number], np.int64), tl.int64), tl.int64)
+
+
+def _range(*bounds):
+    """A loop's counter is a 64-bit value, as it is in a compiled kernel."""
+    numbers = [each if type(each) is int else each.handle.data.item() for each in bounds]
+    return map(_int64, range(*numbers))
 
 
 @contextmanager
@@ -137,7 +153,9 @@ class Launch:
             file.write(self.kernel.asm["cubin"])
             file.flush()
             tool = triton.knobs.nvidia.cuobjdump.path
-            return subprocess.check_output([tool, option, file.name], text=True, stderr=subprocess.PIPE)
+            return subprocess.check_output(
+                [tool, option, file.name], text=True, stderr=subprocess.PIPE
+            )
 
 
 class _Driver:

@@ -14,7 +14,7 @@ from nonlin.kernels.cuda.binding import bind
 from nonlin.kernels.cuda.blocks import tile
 from nonlin.kernels.layout import Access, Layout, Variant
 
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON = "3.6"
 # Triton supports nothing older, and older cards cannot convert to bfloat16.
 _OLDEST_CAPABILITY = (8, 0)
 
@@ -45,7 +45,7 @@ def _check_triton() -> None:
     import triton
 
     if TorchVersion(triton.__version__) < _OLDEST_TRITON:
-        raise RuntimeError(f"Triton {triton.__version__} is older than 3.6")
+        raise RuntimeError(f"Triton {triton.__version__} is older than {_OLDEST_TRITON}")
     if triton.knobs.runtime.interpret:
         raise RuntimeError("TRITON_INTERPRET is set, and the interpreter rounds differently")
 

@@ -36,26 +36,21 @@ def launcher(
     """A function of the operands, whose dtypes must be the same at each call.
 
     Triton's own dispatch costs more than a small kernel takes. For NVIDIA it can choose another
-    kernel only by the pointers' alignment, so aligned calls repeat its first choice. For ROCm it
+    kernel only by the pointers' alignment, so its choice for each is remembered. For ROCm it
     looks at the size of each storage too, and is always asked.
     """
     grid, index = (tiles, 1, 1), device.index
     repeats = torch.version.hip is None
-    chosen = None
+    chosen: dict[tuple[bool, ...], Callable[..., None]] = {}
 
     def launch(operands: Sequence[Any]) -> None:
-        nonlocal chosen
-        addresses = 0
-        for operand in operands:
-            if type(operand) is not float:
-                addresses |= operand.data_ptr()
-        is_usual = repeats and not addresses % _ALIGNMENT
-        if is_usual and chosen is not None:
-            chosen(*operands, *integers)
+        aligned = tuple([type(v) is float or not v.data_ptr() % _ALIGNMENT for v in operands])
+        if aligned in chosen:
+            chosen[aligned](*operands, *integers)
             return
         compiled = function[grid](*operands, *integers, num_warps=warps, **_OPTIONS)
-        if is_usual:
-            chosen = compiled[grid]
+        if repeats:
+            chosen[aligned] = compiled[grid]
 
     def launch_on_device(operands: Sequence[Any]) -> None:
         # Triton takes the current device, and that device's current stream.
