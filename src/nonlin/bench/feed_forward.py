@@ -77,9 +77,10 @@ def _measure(
 
     settle_allocator()
     with using_threads(threads), torch.set_grad_enabled(training):
-        functions = {"nonlin": block, "eager": in_torch(block, BLOCKS[name]["activation"])}
+        eager = in_torch(block, BLOCKS[name]["activation"])
+        functions: dict[str, Function] = {"nonlin": block, "eager": eager}
         if options.compile:
-            functions["compile"] = compiled(functions["eager"], step, dynamic=False)
+            functions["compile"] = compiled(eager, step, dynamic=False)
         if measure in (HELD, PEAK):
             return {who: memory(function) for who, function in functions.items()}
         calls = {who: functools.partial(step, function) for who, function in functions.items()}
