@@ -5,22 +5,22 @@
 Each fit minimises the largest weighted error, by Lawson's reweighted least squares.
 """
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.polynomial.polynomial import polyval, polyvander
+from numpy.polynomial.polynomial import polysub, polyval, polyvander
 from scipy import special
 
 TABLE = Path(__file__).parents[1] / "src/nonlin/kernels/expansions/coefficients.py"
-HEADER = '''"""Polynomial coefficients, constant term first. tools/fit_polynomials.py writes this file.
+HEADER = '''"""Polynomial coefficients, constant term first, from tools/fit_polynomials.py.
 
-Each name has its fits from the shortest, which serves 16-bit results, to the most accurate.
+Each name has its fits from the shortest, for 16-bit results, to the most accurate.
 """
 
 # fmt: off
-# ruff: noqa: E501
 COEFFICIENTS: dict[str, tuple[tuple[float, ...], ...]] = {
 '''
 
@@ -111,7 +111,9 @@ def solve(fit, degrees):
 
 
 def entry(name, polynomials):
-    rows = "".join(f"        ({', '.join(f'{c:.10g}' for c in each)}),\n" for each in polynomials)
+    terms = (", ".join(f"{term:.10g}" for term in each) for each in polynomials)
+    indents = {"initial_indent": " " * 8, "subsequent_indent": " " * 9}
+    rows = "".join(textwrap.fill(f"({each}),", 100, **indents) + "\n" for each in terms)
     return f'    "{name}": (\n{rows}    ),\n'
 
 
@@ -125,7 +127,9 @@ def main():
         print(summary)
         text += f"    # {summary}\n" + entry(fit.name, numerators)
         if len(denominators[0]) > 1:
-            text += entry(f"{fit.name} denominator", denominators)
+            # Stored as (denominator - numerator) / x, so that rounding errors partly cancel.
+            excesses = [polysub(*pair)[1:] for pair in zip(denominators, numerators, strict=True)]
+            text += entry(f"{fit.name} excess", excesses)
     TABLE.write_text(text + "}\n", encoding="utf-8")
 
 

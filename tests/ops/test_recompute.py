@@ -75,6 +75,15 @@ def test_someone_elses_hooks_are_left():
         assert run(nonlin.gelu, True)[1] == 0
 
 
+def test_a_weight_whose_memory_was_freed_as_under_fsdp():
+    x, scale, weight = torch.randn(4, 8), torch.randn(8, requires_grad=True), torch.randn(8, 3)
+    y = nonlin.rms_norm(x, 8, scale) @ weight.requires_grad_()
+    expected = torch.autograd.grad(y.sum(), weight, retain_graph=True)
+    assert release(y, [])
+    scale.untyped_storage().resize_(0)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), weight), expected)
+
+
 def test_a_changed_source_is_noticed():
     x, weight = torch.randn(4, 8).requires_grad_() * 1, torch.randn(8, 3, requires_grad=True)
     y = nonlin.gelu(x) @ weight

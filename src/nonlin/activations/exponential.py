@@ -35,9 +35,9 @@ def celu(x: Tensor, alpha: Value = 1.0) -> Tensor:
 
 
 def _bend(x: Tensor) -> Tensor:
-    """(exp(x) - 1 - x) / x², by its series, for |x| up to 1/2."""
-    total = x / math.factorial(12)
-    for power in range(11, 2, -1):
+    """(exp(x) - 1 - x) / x², by its series, for |x| up to 3/4."""
+    total = x / math.factorial(14)
+    for power in range(13, 2, -1):
         total = (total + 1 / math.factorial(power)) * x
     return total + 1 / 2
 
@@ -53,5 +53,5 @@ def xielu(
     far = alpha_n * torch.expm1(torch.minimum(x, cast(Tensor, eps))) + (beta - alpha_n) * x
     # The two terms of `far` cancel near 0, where a learned αₙ can put a zero of the function.
     near = x * (alpha_n * x * _bend(x) + beta)
-    negative = torch.where((x > -0.5) & (x < eps), near, far)
+    negative = torch.where((x > -0.75) & (x < eps), near, far)
     return torch.where(x > 0, x * (alpha_p * x + beta), negative)

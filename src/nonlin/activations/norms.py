@@ -38,7 +38,10 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Mean 0 and variance 1 over the last dimensions, then · weight + bias. Ba and others (2016)."""
+    """Mean 0 and variance 1 over the last dimensions, then · weight + bias.
+
+    Ba, Kiros and Hinton (2016).
+    """
     shape = _as_shape(normalized_shape)
     values = _row_values(input, shape, weight, bias)
     if values is None:

@@ -26,7 +26,8 @@ def halves(gate: Any, up: Any, layout: Layout | None, dim: int) -> Cut | None:
         )
     if not -gate.ndim <= dim < gate.ndim or gate.shape[dim] % 2:
         raise ValueError(
-            f"A packed tensor needs an even size along dim={dim}, but has shape {tuple(gate.shape)}."
+            f"A packed tensor needs an even size along dim={dim}, "
+            f"but has shape {tuple(gate.shape)}."
         )
     half = gate.shape[dim] // 2
     if layout == "interleaved":

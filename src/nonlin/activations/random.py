@@ -81,6 +81,8 @@ def distribution(probability: str | Activation) -> Activation:
 
 
 def _with_noise(formula: Formula, input: Tensor, numbers: list[Any], inplace: bool) -> Tensor:
+    if input.ndim == 0:  # Seeds on a GPU are tensors, and would count towards its dtype.
+        return _with_noise(formula, input[None], numbers, inplace)[0]
     values = (*numbers, *draw_seeds(input))
     if input.is_contiguous() or inplace:
         return pointwise(formula, input, *values, inplace=inplace)

@@ -10,7 +10,8 @@ from torch.overrides import is_tensor_like
 from nonlin.activations.activation import P, Value
 from nonlin.activations.registry import BuiltIn, built_in
 from nonlin.activations.saturating import hardtanh
-from nonlin.formula import Formula
+from nonlin.formula import Formula, FormulaError
+from nonlin.formula.traced import Traced
 
 
 @built_in()
@@ -83,6 +84,8 @@ class _RandomInTraining(BuiltIn[P]):
         _, values, positional_inplace = self._bind(args, kwargs)
         if not (args[2] if len(args) > 2 else kwargs.get("training")):
             return super().__call__(input, *args, inplace=inplace, **kwargs)
+        if isinstance(input, Traced):
+            raise FormulaError("It draws random numbers, as rrelu does in training.")
         if not is_tensor_like(input):
             raise TypeError("rrelu draws random slopes in training, for which it needs a tensor.")
         lower, upper = values or self._usual_values
@@ -116,7 +119,17 @@ def threshold(x: Tensor, threshold: Value, value: Value) -> Tensor:
     return torch.where(x.float() <= threshold, value, x)
 
 
-@built_in()
+class _WidenedByAutocast(BuiltIn[P]):
+    """On a GPU, though not on the CPU, torch's autocast runs softplus in float32."""
+
+    def __call__(self, input: Any, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
+        is_on_gpu = isinstance(input, Tensor) and input.is_cuda
+        if is_on_gpu and not inplace and torch.is_autocast_enabled("cuda"):
+            input = input.to(torch.promote_types(input.dtype, torch.float32))
+        return super().__call__(input, *args, inplace=inplace, **kwargs)
+
+
+@built_in(kind=_WidenedByAutocast)
 def softplus(x: Tensor, beta: Value = 1.0, threshold: Value = 20.0) -> Tensor:
     """log(1 + exp(βx)) / β, and x where βx exceeds `threshold`. Dugas and others (2000)."""
     scaled = beta * x

@@ -54,5 +54,5 @@ def logsigmoid(x: Tensor) -> Tensor:
 
 @built_in()
 def laplace(x: Tensor) -> Tensor:
-    """Φ((x - 0.707107) / 0.282095): a bounded likeness of relu2, from MEGA (Ma and others, 2022)."""
+    """Φ((x - 0.707107) / 0.282095), a bounded likeness of relu2. Ma and others (2022)."""
     return torch.special.ndtr((x - 0.707107) / 0.282095)

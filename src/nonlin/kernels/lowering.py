@@ -52,7 +52,7 @@ def _grade(outputs: tuple[Node, ...], variant: Variant) -> Grade:
     if _may_cancel(outputs):
         return Grade.FINE
     is_wide = any(output.dtype == torch.float32 for output in variant.outputs)
-    crosses_zero = any(node.op == "gate_slope" for node in walk(outputs))
+    crosses_zero = any(node.op.endswith("_plus_slope") for node in walk(outputs))
     return Grade.SINGLE if is_wide or crosses_zero else Grade.SHORT
 
 

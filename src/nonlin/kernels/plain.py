@@ -23,12 +23,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 
 
-def _gate_slope(u: Tensor, k: Tensor) -> Tensor:
+def _sigmoid_plus_slope(u: Tensor, k: Tensor) -> Tensor:
     rising, falling = torch.sigmoid(u), torch.sigmoid(-u)
     return rising * torch.where(rising * falling == 0, 1, 1 + k * falling)
 
 
-_IN_TORCH = {name: each.in_torch for name, each in PRIMITIVES.items()} | {"gate_slope": _gate_slope}
+def _erfc_plus_slope(u: Tensor, k: Tensor) -> Tensor:
+    gauss = torch.exp(-u * u)
+    return torch.erfc(u) + torch.where(gauss == 0, 0, k * gauss)
+
+
+_IN_TORCH = {
+    **{name: primitive.in_torch for name, primitive in PRIMITIVES.items()},
+    "sigmoid_plus_slope": _sigmoid_plus_slope,
+    "erfc_plus_slope": _erfc_plus_slope,
+}
 # The positions in which these take a Python number, beside a tensor in another.
 _TAKES_NUMBERS = {
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", *COMPARISONS), (0, 1)),

@@ -3,6 +3,9 @@
 from nonlin.formula.formula import Formula, is_small_integer
 from nonlin.formula.graph import COMPARISONS, ONE, Node, rebuild, variables
 from nonlin.formula.limits import with_limits
+from nonlin.formula.rewrites import split_factor, tidy
+
+_SLOPES = {"sigmoid": "bell", "erfc": "gauss"}
 
 
 def prepare(formula: Formula, sixteen_bit: bool) -> tuple[Node, ...]:
@@ -23,16 +26,22 @@ def _value_only(node: Node) -> Node:
 
 
 def _gate_slope(node: Node) -> Node:
-    """σ(u) + k · bell(u), the slope of x σ(u), cancels where it crosses zero unless it is one."""
-    match node:
-        case Node("add", (Node("sigmoid", (u,)), product)):
-            rest = _divided(product, Node("bell", u))
-            if rest is not None and variables(rest) <= variables(u):
-                return Node("gate_slope", u, rest)
+    """The slope of x · gate(u) is gate(u) + k · gate'(u), which cancels where it crosses zero.
+
+    As one operation, its two terms can share their errors.
+    """
+    if node.op != "add":
+        return node
+    factor, gate = split_factor(node.args[0])
+    if gate.op in _SLOPES and factor in (1, 0.5):
+        (u,) = gate.args
+        k = _divided(node.args[1], Node(_SLOPES[gate.op], u))
+        if k is not None and variables(k) <= variables(u):
+            return tidy(factor * Node(f"{gate.op}_plus_slope", u, k / factor))
     return node
 
 
-def _divided(product: Node, factor: Node, depth: int = 3) -> Node | None:
+def _divided(product: Node, factor: Node, depth: int = 4) -> Node | None:
     if product is factor:
         return ONE
     if product.op == "mul" and depth:

@@ -34,6 +34,8 @@ def gradients(
 ) -> Sequence[Tensor | None]:
     """The gradient of each wanted value, and None for the others."""
     operands = (*values, incoming)
+    if formula.outputs == formula.variables:  # The identity.
+        return [incoming]
     if not is_grad_enabled() and (plan := kernel_for(formula.gradient(wanted), operands)):
         return in_places(plan(operands, ()), wanted)
     if formula.noise is not None:
@@ -42,13 +44,15 @@ def gradients(
 
 
 def _in_place(formula: Formula, x: Tensor, *others: Any) -> Tensor:
-    if not (uses_kernel(x, *others) and is_surely_writable(x) and _leave_alone(x, others)):
+    values = (x, *others)
+    plan = kernel_for(formula, values, in_place=True)
+    if plan is None or not is_surely_writable(x) or (others and not _leave_alone(x, others)):
         # copy_ refuses what torch refuses, with torch's message and before it writes.
         return x.copy_(pointwise(formula, x.clone(), *others))
-    if records((x,)):
+    if x.requires_grad and is_grad_enabled():
         needs_input = formula.backward_reads == "input" or records(others)
         return _apply_in_place(x, formula, x.clone() if needs_input else x, *others)
-    launch(formula, (x, *others), out=(x,))
+    plan(values, (x,))
     increment_version(x)
     return x
 

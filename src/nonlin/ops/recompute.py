@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nonlin.formula import Formula
 from nonlin.ops import guard
 from nonlin.ops.saving import is_fresh, restored
 
@@ -42,6 +43,11 @@ def _replay_node(node: Any) -> Replay | None:
     # Detached, they share memory and version counters with the saved tensors, but no graph.
     values = [v.detach() if isinstance(v, Tensor) else v for v in restored(node, None)]
     repeat, formula = node.repeat, node.formula
+    # Weights are copied, since FSDP frees their memory until their own layer's backward.
+    for index, value in enumerate(values[1:], start=1):
+        is_input = isinstance(formula, Formula) and formula.variables[index].op == "input"
+        if isinstance(value, Tensor) and not is_input:
+            values[index] = value.clone()
     if node.reads == "output":
         return _unless_changed(values, lambda kept: kept[0])
     if node.reads == "input":
@@ -57,7 +63,7 @@ def _unless_changed(values: list[Any], compute: Callable[[list[Any]], Tensor]) -
         if any(guard.version(value) != version for value, version in versions):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: the input or a parameter of an activation or a norm"
+                "inplace operation: the input of an activation or a norm"
             )
         return compute(values)
 

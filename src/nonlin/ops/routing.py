@@ -10,7 +10,7 @@ from nonlin.ops.guard import fingerprint, uses_kernel
 _REMEMBERED = 3
 
 
-def kernel_for(formula: Formula, values: Sequence[Any]) -> Plan | None:
+def kernel_for(formula: Formula, values: Sequence[Any], in_place: bool = False) -> Plan | None:
     """The plan for these values, or None if no kernel may run.
 
     Most calls are like one of the last few, and recognising that is quicker than asking.
@@ -18,9 +18,9 @@ def kernel_for(formula: Formula, values: Sequence[Any]) -> Plan | None:
     if not uses_kernel():
         return None
     tensors = values
-    kinds: object = "tensors"
+    kinds: object = in_place
     if len(values) > 1 and float in map(type, values):
-        tensors, kinds = [v for v in values if type(v) is not float], tuple(map(type, values))
+        tensors, kinds = [v for v in values if type(v) is not float], (in_place, *map(type, values))
     recent = formula.plans.get(kinds, ())
     for matches, plan in recent:
         if matches(*tensors):
@@ -30,6 +30,6 @@ def kernel_for(formula: Formula, values: Sequence[Any]) -> Plan | None:
             return plan
     if not uses_kernel(*values):
         return None
-    plan = plan_for(formula, values)
+    plan = plan_for(formula, values, values[:1] if in_place else ())
     formula.plans[kinds] = ((fingerprint(tensors), plan), *recent[: _REMEMBERED - 1])
     return plan

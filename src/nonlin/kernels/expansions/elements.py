@@ -35,17 +35,17 @@ class Precision:
     def short(self) -> bool:
         return self.grade == Grade.SHORT
 
-    def _terms(self, name: str) -> tuple[float, ...]:
-        return COEFFICIENTS[name][: self.grade + 1][-1]
+    def _terms(self, name: str, scale: float) -> list[float]:
+        terms = COEFFICIENTS[name][: self.grade + 1][-1]
+        return [term * scale**power for power, term in enumerate(terms)]
 
-    def polynomial(self, name: str, x: Node, scale: float = 1) -> Node:
-        """The fitted polynomial at scale · x."""
-        terms = self._terms(name)
-        return _horner([term * scale**power for power, term in enumerate(terms)], x)
+    def polynomial(self, name: str, x: Node, scale: float = 1, factor: float = 1) -> Node:
+        """factor · P(scale · x), for the fitted polynomial P."""
+        return _horner([factor * term for term in self._terms(name, scale)], x)
 
-    def times_polynomial(self, factor: Node, name: str, x: Node) -> Node:
-        """factor · P(x) for a P that starts with 1. Adding that term last saves a rounding."""
-        return fma(factor * x, _horner(list(self._terms(name)[1:]), x), factor)
+    def times_polynomial(self, factor: Node, name: str, x: Node, scale: float = 1) -> Node:
+        """factor · P(scale · x) for a P that starts with 1. Adding that last saves a rounding."""
+        return fma(factor * x, _horner(self._terms(name, scale)[1:], x), factor)
 
     def subtract_multiple(self, x: Node, count: Node, step: float) -> Node:
         """x - count · step, to more digits of `step` than one float32 holds."""
@@ -95,6 +95,11 @@ def at_least(u: Node, low: Operand) -> Node:
 
 def at_most(u: Node, high: Operand) -> Node:
     return where(u > high, high, u)
+
+
+def finite(u: Node) -> Node:
+    """Held short of infinity, so that a factor which has decayed to 0 gives 0."""
+    return at_most(at_least(u, -LARGEST), LARGEST)
 
 
 def larger(a: Node, b: Node) -> Node:

@@ -13,6 +13,7 @@ from nonlin.kernels.expansions.elements import (
     at_least,
     at_most,
     bits,
+    finite,
     fma,
     from_bits,
     integer,
@@ -106,11 +107,11 @@ def bell(precision: Precision, u: Node) -> Node:
     return at_most(_odds_against(precision, u), LARGEST) * rising * rising
 
 
-def gate_slope(precision: Precision, u: Node, k: Node) -> Node:
+def sigmoid_plus_slope(precision: Precision, u: Node, k: Node) -> Node:
     """σ(u) + k · bell(u), as σ · (σ + (1 + k) σ(-u)): the terms that cancel share σ's error."""
     rising = sigmoid(precision, u)
     falling = at_most(_odds_against(precision, u), LARGEST) * rising
-    return rising * fma(at_most(at_least(1 + k, -LARGEST), LARGEST), falling, rising)
+    return rising * fma(finite(1 + k), falling, rising)
 
 
 def tanh(precision: Precision, u: Node) -> Node:

@@ -1,12 +1,15 @@
 """exp(-u²) and the error functions."""
 
 import math
+from dataclasses import replace
 
 from nonlin.formula.graph import Node, where
 from nonlin.kernels.expansions.elements import (
     LN2,
+    Grade,
     Precision,
     at_most,
+    finite,
     fma,
     peel_factor,
     split,
@@ -27,7 +30,7 @@ def _size(precision: Precision, u: Node) -> tuple[float, Node]:
     return abs(factor), at_most(abs(v), (10.25 if precision.subnormals else 9.38) / abs(factor))
 
 
-def gauss(precision: Precision, u: Node) -> Node:
+def gauss(precision: Precision, u: Node, times: Node | None = None) -> Node:
     factor, size = _size(precision, u)
     rate, square = -factor * factor, size * size
     n, field = nearest_power(square, rate, WIDE_BIAS if precision.subnormals else BIAS)
@@ -38,27 +41,44 @@ def gauss(precision: Precision, u: Node) -> Node:
         mantissa, exponent = math.frexp(LN2 / rate)
         step = math.ldexp(round(mantissa * 2**16), exponent - 16)  # So that n · step is exact.
         rest = fma(n, step - LN2 / rate, fma(size, size, n * -step))
-        rest = _with_lost_shift(rest, peel_factor(u)[1], size)
-    return scaled(precision.polynomial("exp", rest, rate), field, precision.subnormals)
+        if (lost := _lost_to_shift(peel_factor(u)[1], size)) is not None:
+            rest, precision = rest + lost, replace(precision, grade=Grade.FINE)
+    if times is None:
+        return scaled(precision.polynomial("exp", rest, rate), field, precision.subnormals)
+    return scaled(precision.times_polynomial(times, "exp", rest, rate), field, precision.subnormals)
 
 
-def _with_lost_shift(square: Node, v: Node, size: Node) -> Node:
-    """Put back into v² what rounding took from v = x + constant, for a small x."""
+def _lost_to_shift(v: Node, size: Node) -> Node | None:
+    """What rounding took from v², if v = x + constant. For a small x that is many of x's ulp."""
     if v.op not in ("add", "sub") or v.args[1].number is None:
-        return square
+        return None
     x, shift = v.args
     high, low = split(shift.value if v.op == "add" else -shift.value)
     lost = (x - (v - high)) + low
-    return where(abs(v) <= size, fma(v + v, lost, square), square)
+    return where(abs(v) <= size, (v + v) * lost, 0)
+
+
+def _tail_over_gauss(precision: Precision, u: Node) -> Node:
+    factor, size = _size(precision, u)
+    above = precision.polynomial("erfc", size, factor)
+    return above / fma(size, precision.polynomial("erfc excess", size, factor, factor), above)
+
+
+def _is_negative(u: Node) -> Node:
+    factor, v = peel_factor(u)
+    return v < 0 if factor > 0 else v > 0
 
 
 def erfc(precision: Precision, u: Node) -> Node:
-    factor, size = _size(precision, u)
-    above = precision.polynomial("erfc", size, factor)
-    below = precision.polynomial("erfc denominator", size, factor)
-    tail = gauss(precision, u) * (above / below)
-    signed_factor, v = peel_factor(u)
-    return where(v < 0 if signed_factor > 0 else v > 0, 2 - tail, tail)
+    tail = gauss(precision, u, times=_tail_over_gauss(precision, u))
+    return where(_is_negative(u), 2 - tail, tail)
+
+
+def erfc_plus_slope(precision: Precision, u: Node, k: Node) -> Node:
+    """erfc(u) + k · gauss(u), with gauss(u) taken out of the two terms that cancel."""
+    ratio = _tail_over_gauss(precision, u)
+    both = finite(k + where(_is_negative(u), -ratio, ratio))
+    return fma(gauss(precision, u), both, where(_is_negative(u), 2, 0))
 
 
 def erf(precision: Precision, u: Node) -> Node:
