@@ -19,11 +19,13 @@ LAYERS = [
     "activations",
     "nn",
     "models",
+    "health",
+    "studies",
     "bench",
     "cli",
 ]
 # The package's own __init__ gathers the public names of everything up to here.
-LAST_PUBLIC_LAYER = "models"
+LAST_PUBLIC_LAYER = "studies"
 
 
 def imported_names(source, package):

@@ -1,5 +1,8 @@
 """Activation functions for PyTorch: write a formula, get accurate fused kernels."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from nonlin import nn
 from nonlin.activations.activation import Activation, activation
 from nonlin.activations.exponential import celu, elu, selu, xielu
@@ -45,7 +48,27 @@ from nonlin.activations.self_gated import (
 )
 from nonlin.activations.softmaxes import log_softmax, softmax
 from nonlin.formula import FormulaError
-from nonlin.models import accelerate, restore
+
+if TYPE_CHECKING:
+    from nonlin.models import accelerate, restore
+
+# The tools for whole models are loaded at first use, which keeps `import nonlin` quick.
+_TOOLS = {
+    **dict.fromkeys(("accelerate", "restore", "swap"), "models"),
+    **dict.fromkeys(("diagnose", "monitor", "gain", "init_"), "health"),
+    **dict.fromkeys(("compare", "search"), "studies"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TOOLS:
+        raise AttributeError(f"module 'nonlin' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"nonlin.{_TOOLS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_TOOLS})
+
 
 __all__ = [
     "Activation",

@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 from nonlin.formula import Formula
 from nonlin.kernels.launcher import Plan, launch
 from nonlin.ops import noise, torch_route
-from nonlin.ops.guard import direct_apply, is_surely_writable, records, uses_kernel, version
+from nonlin.ops.guard import direct_apply, is_surely_writable, records, version
 from nonlin.ops.routing import kernel_for
 from nonlin.ops.saving import in_places, restored, save
 
