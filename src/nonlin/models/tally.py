@@ -1,7 +1,6 @@
 """What a kernel's caller does so that a block can later recompute the result."""
 
-import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from nonlin.models import thresholds
 
@@ -15,9 +14,3 @@ def noted(result: Tensor) -> Tensor:
     if result.requires_grad and result.numel() >= thresholds.RECOMPUTE:
         count += 1
     return result
-
-
-def lasting(parameter: Tensor) -> Tensor:
-    """A copy, where sharding may have freed a parameter when a later layer recomputes from it."""
-    is_shared = distributed.is_available() and distributed.is_initialized()
-    return parameter.clone() if is_shared and torch.is_grad_enabled() else parameter
