@@ -81,10 +81,11 @@ def test_backward_regenerates_the_mask_for_a_gradient_of_any_layout(view, inplac
         torch.testing.assert_close(found, incoming * y / x)
 
 
-def test_nothing_is_saved():
+def test_nothing_is_saved(pytestconfig):
+    seeds = 0 if pytestconfig.getoption("device") == "cpu" else 8  # On a GPU they are tensors.
     x = torch.ones(1000, requires_grad=True)
-    assert saved_bytes(lambda: nonlin.dropout(x, 0.1)) == 0
-    assert saved_bytes(lambda: nonlin.alpha_dropout(x, 0.1, training=True)) == 0
+    assert saved_bytes(lambda: nonlin.dropout(x, 0.1)) == seeds
+    assert saved_bytes(lambda: nonlin.alpha_dropout(x, 0.1, training=True)) == seeds
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -129,10 +129,7 @@ def test_dropout_has_one_mask_whatever_the_strides_and_again_in_backward():
     assert torch.equal(torch.autograd.grad(results[0].sum(), x)[0], results[0])
 
 
-_PROMOTES = pytest.mark.xfail(reason="Beside an input with no dimensions, the seeds' dtype counts.")
-
-
-@pytest.mark.parametrize("shape", [pytest.param((), marks=_PROMOTES), (1,), (5,)])
+@pytest.mark.parametrize("shape", [(), (1,), (5,)])
 def test_seeds_in_tensors_do_not_widen_the_result(shape):
     found = nonlin.dropout(torch.ones(shape, dtype=torch.bfloat16))
     assert (found.shape, found.dtype) == (shape, torch.bfloat16)
