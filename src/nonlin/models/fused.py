@@ -13,7 +13,7 @@ from nonlin.formula import Formula, FormulaError, capture
 from nonlin.models import gate
 from nonlin.models.patch import leaf_forward
 from nonlin.models.settings import Settings
-from nonlin.models.tally import lasting, noted
+from nonlin.models.tally import noted
 from nonlin.ops import pointwise, uses_kernel
 
 
@@ -65,7 +65,7 @@ class _Route:
             return None
         if (tensors and not uses_kernel(x, *tensors)) or not self._keeps_dtype(module, x, tensors):
             return None
-        values = (x, *map(lasting, tensors))
+        values = (x, *tensors)
         if is_gate:
             return gate.Pending(patch.formula, values, partial(self.original.forward, module, x))
         return noted(pointwise(patch.formula, *values, inplace=patch.inplace))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nonlin.models.norms import Norm, find_norm, shaken_specimen
 from nonlin.models.patch import leaf_forward
 from nonlin.models.settings import Settings
-from nonlin.models.tally import lasting, noted
+from nonlin.models.tally import noted
 from nonlin.models.verdict import Unsuitable
 from nonlin.ops import uses_kernel
 from nonlin.ops.guard import records
@@ -49,7 +49,7 @@ class FusedNorm:
                 norms[case] = _probe(module, x) if fits else None
             if (norm := norms.get(case)) is None:
                 return None
-            return noted(norm.apply(x, {name: lasting(p) for name, p in parameters.items()}))
+            return noted(norm.apply(x, parameters))
 
         return leaf_forward(original, self.min_elements, attempt)
 
