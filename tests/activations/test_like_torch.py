@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import nonlin
-from support.catalogue import TORCH_CASES
+from nonlin.activations.accuracy import sample_inputs
+from nonlin.activations.kinds import ExactInTorch
+from nonlin.ops import pointwise
+from support.catalogue import CASES, TORCH_CASES, gradient
 
 pytestmark = pytest.mark.cpu_only
 
@@ -122,3 +125,18 @@ def test_rrelu_draws_a_slope_for_each_element_in_training():
     torch.testing.assert_close(x.grad, y.detach() / -2)
     assert 0.1 <= x.grad.min() < 0.11
     assert 0.29 < x.grad.max() <= 0.3
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if isinstance(nonlin.get(case.name), ExactInTorch)], ids=str
+)
+def test_where_torchs_own_is_called_the_kernel_has_the_same_bits(case):
+    activation, values = nonlin.get(case.name), list(case.values.values())
+    x = torch.cat([sample_inputs(torch.float32), torch.tensor([*case.kinks, torch.nan])])
+
+    def kernel(x):
+        return pointwise(activation.formula, x, *(values or activation.defaults.values()))
+
+    found = kernel(x), gradient(kernel, x[:-1])
+    expected = activation(x, *values), gradient(lambda x: activation(x, *values), x[:-1])
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-35, equal_nan=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nonlin.activations import accuracy, arrays
+from nonlin.activations import arrays
 from nonlin.activations.definition import Definition, Forms
 from nonlin.activations.module import ActivationModule
 from nonlin.activations.packing import Layout, halves
@@ -22,6 +22,9 @@ from nonlin.formula.traced import Traced
 from nonlin.formula.writing import write_number
 from nonlin.ops import pointwise, uses_kernel
 from nonlin.ops.packed import pointwise_packed
+
+if TYPE_CHECKING:
+    from nonlin.activations.accuracy import AccuracyReport
 
 P = ParamSpec("P")
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -51,6 +54,9 @@ class Activation(Generic[P]):
         usual_by_name = self.defaults | dict(zip(self.options, self._usual_choice, strict=True))
         self._usual = tuple(usual_by_name[name] for name in definition.arguments)
         self._usual_types = tuple(map(type, self._usual))
+        # The types of the arguments in the calls that give every parameter as a float, or none.
+        self._float_calls = [] if self.options else [(float,) * len(self.defaults)]
+        self._float_calls += [()] * (None not in self._usual)
         usual = definition.folded.get(self._usual_choice)
         # The formula of the input alone, with every default folded in, if all have one.
         self.usual_formula = usual.value if usual else None
@@ -60,9 +66,15 @@ class Activation(Generic[P]):
     @overload
     def __call__(self, input: Array, *args: Any, inplace: bool, **kwargs: Any) -> Array: ...
     def __call__(self, input: Any, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
-        if not kwargs and type(input) is Tensor and self.usual_formula is not None:  # noqa: SIM102
-            if not args or (tuple(map(type, args)) == self._usual_types and args == self._usual):
+        if not kwargs and type(input) is Tensor:
+            if not args and self.usual_formula is not None:
                 return pointwise(self.usual_formula, input, inplace=inplace)
+            types = tuple(map(type, args))
+            if types == self._usual_types and args == self._usual and self.usual_formula:
+                return pointwise(self.usual_formula, input, inplace=inplace)
+            if types in self._float_calls:
+                self._check_numbers(*args)
+                return pointwise(self.formula, input, *args, inplace=inplace)
         forms, values, positional_inplace = self._bind(args, kwargs)
         return self._apply(forms.value, input, values, inplace or positional_inplace)
 
@@ -128,8 +140,10 @@ class Activation(Generic[P]):
             self, learn=learn, channels=channels, dim=dim, inplace=inplace, **values
         )
 
-    def check(self, **values: Any) -> accuracy.AccuracyReport:
+    def check(self, **values: Any) -> AccuracyReport:
         """Measure the error of the value and the derivative, and find the worst inputs."""
+        from nonlin.activations import accuracy
+
         return accuracy.check(self, **values)
 
     @property

@@ -11,7 +11,6 @@ from nonlin.formula import Formula, FormulaError
 from nonlin.formula.calculus import derivative
 from nonlin.formula.formula import X, finished
 from nonlin.formula.graph import Node, constant, substitute
-from nonlin.formula.parsing import parse
 from nonlin.formula.rewrites import stabilise
 from nonlin.formula.tracing import trace
 
@@ -43,6 +42,8 @@ class Definition:
 
     @classmethod
     def of_text(cls, text: str) -> "Definition":
+        from nonlin.formula.parsing import parse
+
         body, defaults = parse(text)
         check_names(defaults)
         return cls._assemble(tuple(defaults), defaults, {}, {(): body})

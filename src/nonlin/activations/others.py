@@ -4,22 +4,26 @@ import torch
 from torch import Tensor
 
 from nonlin.activations.activation import Value
+from nonlin.activations.kinds import ExactInTorch
 from nonlin.activations.registry import built_in
 
 
-@built_in("linear")
+@built_in("linear", kind=ExactInTorch)
 def identity(x: Tensor) -> Tensor:
     """A copy of x."""
     return x
 
 
-@built_in(requires=(lambda lambd: 0 <= lambd <= 3.4e38, "a lambd from 0 to float32's largest"))
+@built_in(
+    kind=ExactInTorch,
+    requires=(lambda lambd: 0 <= lambd <= 3.4e38, "a lambd from 0 to float32's largest"),
+)
 def softshrink(x: Tensor, lambd: Value = 0.5) -> Tensor:
     """0 where |x| ≤ λ, and elsewhere x moved towards 0 by λ. Donoho and Johnstone (1994)."""
     return torch.where(x.abs() <= lambd, 0, torch.where(x > 0, x - lambd, x + lambd))
 
 
-@built_in()
+@built_in(kind=ExactInTorch)
 def hardshrink(x: Tensor, lambd: Value = 0.5) -> Tensor:
     """0 where |x| ≤ λ, and x elsewhere."""
     return torch.where(x.abs() <= lambd, 0, x)

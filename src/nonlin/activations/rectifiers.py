@@ -1,102 +1,40 @@
 """ReLU, and the functions that leak, bend or smooth it."""
 
-from typing import Any
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import is_tensor_like
 
-from nonlin.activations.activation import P, Value
-from nonlin.activations.registry import BuiltIn, built_in
+from nonlin.activations.activation import Value
+from nonlin.activations.kinds import ExactInTorch, PerChannel, RandomInTraining, WidenedByAutocast
+from nonlin.activations.registry import built_in
 from nonlin.activations.saturating import hardtanh
-from nonlin.formula import Formula, FormulaError
-from nonlin.formula.traced import Traced
 
 
-@built_in()
+@built_in(kind=ExactInTorch)
 def relu(x: Tensor) -> Tensor:
     """max(x, 0). The slope at 0 is 0. Nair and Hinton (2010)."""
     return torch.relu(x)
 
 
-@built_in()
+@built_in(kind=ExactInTorch)
 def relu6(x: Tensor) -> Tensor:
     """x held between 0 and 6. The slope at either bound is 0. Krizhevsky (2010)."""
     return hardtanh(x, 0, 6)
 
 
-@built_in()
+@built_in(kind=ExactInTorch)
 def leaky_relu(x: Tensor, negative_slope: Value = 0.01) -> Tensor:
     """x above 0, and `negative_slope` · x from 0 down. Maas, Hannun and Ng (2013)."""
     return torch.where(x > 0, x, negative_slope * x)
 
 
-class _PerChannel(BuiltIn[P]):
-    """torch's rules for PReLU: a vector lies along dimension 1, and autocast lowers the dtype."""
-
-    def _apply(self, formula: Formula, input: Any, values: list[Any], inplace: bool) -> Any:
-        (weight,) = values
-        if isinstance(weight, Tensor | torch.fx.Proxy):
-            weight = _along_channels(weight, input)
-        if isinstance(input, Tensor) and not inplace:
-            input, weight = _autocast(input), _autocast(weight)
-        return super()._apply(formula, input, [weight], inplace)
-
-    def bound(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-
-@torch.fx.wrap
-def _along_channels(weight: Any, input: Any) -> Tensor:
-    if weight.numel() == 1:
-        return weight.reshape(())
-    channels = input.shape[1] if input.ndim > 1 else 1
-    if weight.shape == (channels,):
-        return weight.reshape(-1, *[1] * (input.ndim - 2))
-    if weight.ndim == input.ndim > 1 and weight.numel() in weight.shape:
-        return weight
-    raise ValueError(
-        f"prelu needs one weight, or one for each of the {channels} channels in dimension 1, "
-        f"but got a weight of shape {tuple(weight.shape)}."
-    )
-
-
-def _autocast(value: Any) -> Any:
-    if not isinstance(value, Tensor) or value.dtype == torch.float64 or value.is_meta:
-        return value
-    device = value.device.type
-    return (
-        value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
-    )
-
-
-@built_in(kind=_PerChannel)
+@built_in(kind=PerChannel)
 def prelu(x: Tensor, weight: Value) -> Tensor:
     """Leaky ReLU with a learned slope: one, or one for each channel. He and others (2015)."""
     return leaky_relu(x, weight)
 
 
-class _RandomInTraining(BuiltIn[P]):
-    """The slopes in training are torch's own draws, so that a seed gives torch's result."""
-
-    def __call__(self, input: Any, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
-        _, values, positional_inplace = self._bind(args, kwargs)
-        if not (args[2] if len(args) > 2 else kwargs.get("training")):
-            return super().__call__(input, *args, inplace=inplace, **kwargs)
-        if isinstance(input, Traced):
-            raise FormulaError("It draws random numbers, as rrelu does in training.")
-        if not is_tensor_like(input):
-            raise TypeError("rrelu draws random slopes in training, for which it needs a tensor.")
-        lower, upper = values or self._usual_values
-        return F.rrelu(input, lower, upper, True, inplace or positional_inplace)
-
-    def bound(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-
 @built_in(
-    kind=_RandomInTraining,
+    kind=RandomInTraining,
     requires=(lambda lower, upper: lower <= upper, "lower no greater than upper"),
 )
 def rrelu(x: Tensor, lower: Value = 1 / 8, upper: Value = 1 / 3, training: bool = False) -> Tensor:
@@ -113,23 +51,13 @@ def relu2(x: Tensor) -> Tensor:
     return torch.relu(x) ** 2
 
 
-@built_in()
+@built_in(kind=ExactInTorch)
 def threshold(x: Tensor, threshold: Value, value: Value) -> Tensor:
     """x above `threshold`, and `value` from there down."""
     return torch.where(x.float() <= threshold, value, x)
 
 
-class _WidenedByAutocast(BuiltIn[P]):
-    """On a GPU, though not on the CPU, torch's autocast runs softplus in float32."""
-
-    def __call__(self, input: Any, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
-        is_on_gpu = isinstance(input, Tensor) and input.is_cuda
-        if is_on_gpu and not inplace and torch.is_autocast_enabled("cuda"):
-            input = input.to(torch.promote_types(input.dtype, torch.float32))
-        return super().__call__(input, *args, inplace=inplace, **kwargs)
-
-
-@built_in(kind=_WidenedByAutocast)
+@built_in(kind=WidenedByAutocast)
 def softplus(x: Tensor, beta: Value = 1.0, threshold: Value = 20.0) -> Tensor:
     """log(1 + exp(βx)) / β, and x where βx exceeds `threshold`. Dugas and others (2000)."""
     scaled = beta * x

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nonlin.activations.activation import Value
+from nonlin.activations.kinds import ExactInTorch
 from nonlin.activations.registry import built_in
 
 
@@ -34,7 +35,9 @@ def softsign(x: Tensor) -> Tensor:
     return torch.where(x.isinf(), x.sign(), x / (1 + x.abs()))
 
 
-@built_in(requires=(lambda low, high: low <= high, "min_val no greater than max_val"))
+@built_in(
+    kind=ExactInTorch, requires=(lambda low, high: low <= high, "min_val no greater than max_val")
+)
 def hardtanh(x: Tensor, min_val: Value = -1.0, max_val: Value = 1.0) -> Tensor:
     """x held between `min_val` and `max_val`. The slope at either bound is 0."""
     return x.float().confine(min_val, max_val)  # type: ignore[attr-defined]

@@ -1,12 +1,13 @@
 """Which code generator serves a device."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from nonlin.formula import Formula
-from nonlin.kernels import cpu, cuda
+from nonlin.kernels import cpu
 from nonlin.kernels.layout import Layout, Tiling, Variant
 
 
@@ -27,9 +28,13 @@ class Backend(Protocol):
 
 def has_kernels(device: torch.device) -> bool:
     if device.type == "cuda":  # ROCm's devices go by that name too.
-        return cuda.serves(device)
+        return _cuda().serves(device)
     return device.type == "cpu" and cpu.host() is not None
 
 
 def backend_for(device: torch.device) -> Backend:
-    return cuda if device.type == "cuda" else cpu
+    return _cuda() if device.type == "cuda" else cpu
+
+
+def _cuda() -> Any:
+    return importlib.import_module("nonlin.kernels.cuda")  # Loaded only where a GPU is used.

@@ -13,7 +13,6 @@ from torch import Tensor
 from nonlin.formula import Formula
 from nonlin.formula.graph import COMPARISONS, Node, variables, walk
 from nonlin.formula.primitives import PRIMITIVES, SELECTIONS
-from nonlin.kernels.expansions.elements import LARGEST
 from nonlin.kernels.preparation import prepare
 
 # An operation, the positions of its arguments, and its number if it is a constant.
@@ -21,6 +20,7 @@ Step = tuple[str, tuple[int, ...], float | None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 SIXTEEN_BIT = (torch.bfloat16, torch.float16)
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def _sigmoid_plus_slope(u: Tensor, k: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def evaluate(key: str, values: Sequence[Any], dtype: torch.dtype | None) -> Tens
 
 def _held_by(dtype: torch.dtype | None, number: Any) -> Any:
     """The number in a form that torch takes beside a tensor of `dtype`."""
-    if dtype == torch.float32 and abs(number) > LARGEST:
+    if dtype == torch.float32 and abs(number) > _LARGEST:
         return number * math.inf
     return number if dtype is None or dtype.is_floating_point or number % 1 else int(number)
 
