@@ -1,0 +1,47 @@
+"""Means over a standard normal variable, of functions that may have kinks and jumps anywhere."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.polynomial import Legendre
+
+# Lobatto's rule samples a panel's ends, so no jump can hide beside one. The ends are moved in by a
+# hair, so that a kink on an edge, as at zero, needs no refining.
+_LEGENDRE = Legendre.basis(8)
+_NODES = np.concatenate([[-1], np.sort(_LEGENDRE.deriv().roots().real), [1]])
+_WEIGHTS = 1 / (72 * _LEGENDRE(_NODES) ** 2)
+_PLACES = (1 + _NODES * (1 - 1e-13)) / 2
+
+# Beyond 37 the density underflows. Near zero the panels shrink, for large variances.
+_HALF = np.concatenate([np.geomspace(1e-8, 0.25, 14), np.arange(0.5, 8, 0.25), np.arange(8, 38)])
+_EDGES = np.concatenate([-_HALF[::-1], [0], _HALF])
+_PARTS, _LEVELS, _MOST_PANELS, _TOLERANCE = 8, 10, 20_000, 1e-11
+
+Integrand = Callable[[np.ndarray], np.ndarray]
+
+
+def normal_means(functions: Integrand) -> np.ndarray:
+    """E[f(z)] for each row that `functions` gives, to about nine digits. NaN if there is none."""
+    starts, widths = _EDGES[:-1], np.diff(_EDGES)
+    with np.errstate(all="ignore"):
+        coarse = _panels(functions, starts, widths)
+        size = np.abs(coarse).sum(1, keepdims=True)
+        total = np.zeros(len(coarse))
+        for _ in range(_LEVELS):
+            starts = (starts[:, None] + widths[:, None] * np.arange(_PARTS) / _PARTS).ravel()
+            widths = np.repeat(widths / _PARTS, _PARTS)
+            fine = _panels(functions, starts, widths)
+            error = np.abs(fine.reshape(len(fine), -1, _PARTS).sum(2) - coarse)
+            rough = np.repeat((error > _TOLERANCE * size).any(0), _PARTS)
+            total += fine[:, ~rough].sum(1)
+            starts, widths, coarse = starts[rough], widths[rough], fine[:, rough]
+            if not 0 < len(starts) <= _MOST_PANELS:
+                break
+        total += coarse.sum(1)
+        return np.where((error.sum(1) <= 1e-6 * size[:, 0]) & np.isfinite(total), total, np.nan)
+
+
+def _panels(functions: Integrand, starts: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    z = starts[:, None] + widths[:, None] * _PLACES
+    density = np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    return (functions(z) * density) @ _WEIGHTS * widths
