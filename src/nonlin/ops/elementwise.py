@@ -1,6 +1,7 @@
 """Applying a pointwise formula: by its kernel where one may run, and otherwise through torch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,15 @@ from nonlin.formula import Formula
 from nonlin.kernels.launcher import Plan, launch
 from nonlin.ops import noise, torch_route
 from nonlin.ops.guard import direct_apply, is_surely_writable, records, version
+from nonlin.ops.observing import OBSERVERS, is_observed, show
 from nonlin.ops.routing import kernel_for
 from nonlin.ops.saving import in_places, restored, save
 
 
 def pointwise(formula: Formula, *values: Any, inplace: bool = False) -> Tensor:
     """The formula of tensors and floats, one for each variable. `inplace` overwrites the first."""
+    if OBSERVERS and is_observed():
+        return show(formula, values, inplace, partial(pointwise, formula, *values, inplace=inplace))
     if inplace:
         return _in_place(formula, *values)
     plan = kernel_for(formula, values)

@@ -1,6 +1,7 @@
 """A formula whose inputs are parts of one tensor, and whose gradient is written as one tensor."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from nonlin.formula import Formula
 from nonlin.kernels.launcher import launch
 from nonlin.ops.elementwise import gradients, pointwise
 from nonlin.ops.guard import direct_apply, records, uses_kernel
+from nonlin.ops.observing import OBSERVERS, is_observed, show
 from nonlin.ops.saving import restored, save
 
 # Gives the views of a packed tensor that are the formula's inputs, in order.
@@ -18,6 +20,9 @@ Cut = Callable[[Tensor], Sequence[Tensor]]
 
 def pointwise_packed(formula: Formula, packed: Tensor, cut: Cut, *parameters: Any) -> Tensor:
     """Left to autograd, each part's gradient would be padded with zeros and the results added."""
+    if OBSERVERS and is_observed():
+        run = partial(pointwise_packed, formula, packed, cut, *parameters)
+        return show(formula, _in_order(formula, cut(packed), parameters), False, run)
     if (
         all(type(each) is float for each in parameters)
         and uses_kernel(packed)
