@@ -1,0 +1,39 @@
+"""Refusing bad arguments and missing packages before any training starts."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Any
+
+
+def require(*packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise ImportError(
+            f'This needs {" and ".join(missing)}. In a clone of nonlin: pip install ".[studies]"'
+        )
+
+
+def count(name: str, value: Any, least: int, most: int) -> int:
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (is_whole and least <= value <= most):
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}.")
+
+
+def listed(values: Any) -> list[Any]:
+    """A lone value stands for a list of one."""
+    is_many = isinstance(values, Iterable) and not isinstance(values, str)
+    return list(values) if is_many else [values]
+
+
+def rate_grid(rates: Any) -> list[float]:
+    given = listed(rates)
+    if not given or not all(isinstance(r, numbers.Real) and 0 < float(r) < math.inf for r in given):
+        raise ValueError(f"lrs must be one or more positive numbers, got {rates!r}.")
+    return sorted(set(map(float, given)))

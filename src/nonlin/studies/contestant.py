@@ -1,0 +1,134 @@
+"""An activation as it enters a study: plain or gated, with fixed or learned parameters."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from nonlin.activations.activation import Activation, activation
+from nonlin.activations.module import ActivationModule
+from nonlin.activations.registry import get
+from nonlin.health import gain
+from nonlin.studies.checks import count, listed
+
+_UNITS = {
+    "bilinear": "identity",
+    "geglu": "gelu",
+    "glu": "sigmoid",
+    "reglu": "relu",
+    "swiglu": "silu",
+}
+_PREFIX = re.compile(r"(gated|learned)\s+(?=[\w(-])", re.IGNORECASE)
+_PRELU_START = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Contestant:
+    name: str
+    activation: Activation
+    gated: bool = False
+    # Parameters and options that differ from the defaults.
+    values: dict[str, Any] = field(default_factory=dict)
+    # The parameters that train: one value for each layer.
+    learned: tuple[str, ...] = ()
+
+    @property
+    def start(self) -> dict[str, Any]:
+        return self.activation.defaults | self.values
+
+    @functools.cached_property
+    def gain(self) -> float:
+        """A gated unit's is the same, since its other factor has a mean square of 1."""
+        return gain(self.activation, **self.start)
+
+    @functools.cached_property
+    def definition(self) -> str:
+        """What it computes, by which a store tells it from a namesake."""
+        parts = {"gated": self.gated, "learned": self.learned, "values": self.values}
+        return json.dumps({"formula": self.activation.text, **parts}, sort_keys=True)
+
+    def module(self) -> ActivationModule:
+        return self.activation.module(learn=self.learned, **self.values)
+
+
+def contestants(given: Any) -> list[Contestant]:
+    """One for each item of a list, or of a mapping whose keys name them."""
+    if isinstance(given, Mapping):
+        found = [replace(contestant(each), name=str(name)) for name, each in given.items()]
+    else:
+        found = [contestant(each) for each in listed(given)]
+    count("The number of activations", len(found), 2, 200)
+    named: dict[str, Contestant] = {}
+    for each in found:
+        name, copy = each.name, 1
+        while name in named:
+            name = f"{each.name} #{(copy := copy + 1)}"
+        named[name] = replace(each, name=name)
+    return list(named.values())
+
+
+def contestant(given: Any) -> Contestant:
+    found = _read(given)
+    for name, value in found.start.items():
+        if value is None:
+            raise ValueError(
+                f"{found.name} has no default for {name}. Give a value, as in "
+                f"nonlin.get({found.activation.name!r}).module({name}=1.0)."
+            )
+    return found
+
+
+def _read(given: Any) -> Contestant:
+    if isinstance(given, str):
+        return _of_text(given.strip())
+    if isinstance(given, ActivationModule):
+        return _of_module(given)
+    if getattr(given, "__func__", None) is Activation.gated:
+        return Contestant(f"gated {given.__self__.name}", given.__self__, gated=True)
+    if getattr(given, "__module__", None) == "nonlin.activations.gated":
+        return _of_text(given.__name__)
+    if given is get("prelu"):
+        return _of_text("prelu")
+    if isinstance(given, type) or not callable(given):
+        raise ValueError(
+            f"An activation is a name, a formula's text, a function or a module, got {given!r}."
+        )
+    made = activation(given)
+    return Contestant(made.name, made)
+
+
+def _of_text(text: str) -> Contestant:
+    if text.lower() in _UNITS:
+        return Contestant(text, get(_UNITS[text.lower()]), gated=True)
+    if prefix := _PREFIX.match(text):
+        rest = replace(_of_text(text[prefix.end() :]), name=text)
+        if prefix[1].lower() == "gated":
+            return replace(rest, gated=True)
+        if not rest.activation.defaults:
+            raise ValueError(f"{text!r} has no parameter to learn.")
+        return replace(rest, learned=tuple(rest.activation.defaults))
+    if (found := get(text)) is get("prelu"):
+        return Contestant(text, found, values={"weight": _PRELU_START}, learned=("weight",))
+    return Contestant(text, found)
+
+
+def _of_module(module: ActivationModule) -> Contestant:
+    function, values = module.activation, {}
+    usual = function.defaults | {name: each[0] for name, each in function.options.items()}
+    for name in [name for name in usual if name != "training"]:
+        value = getattr(module, name)
+        if isinstance(value, torch.Tensor) and value.numel() > 1:
+            raise ValueError(
+                f"{function.name} has a {name} for each channel, but the widths here vary. "
+                "Leave out channels, for one value in each layer."
+            )
+        if (value := value.item() if isinstance(value, torch.Tensor) else value) != usual[name]:
+            values[name] = value
+    learned = tuple(name for name, _ in module.named_parameters())
+    arguments = ", ".join(f"{name}={value}" for name, value in values.items())
+    name = "learned " * bool(learned) + function.name + (f"({arguments})" if values else "")
+    return Contestant(name, function, values=values, learned=learned)

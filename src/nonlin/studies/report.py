@@ -1,0 +1,193 @@
+"""What a comparison found."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from nonlin.display import Figure, Report, Table
+from nonlin.measure.timing import format_seconds
+from nonlin.studies import plots
+from nonlin.studies.contestant import Contestant
+from nonlin.studies.intervals import ALPHA, Interval, difference, interval
+from nonlin.studies.standing import Standing
+from nonlin.studies.task import Task
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One activation at its tuned learning rate, in the task's own metric."""
+
+    name: str
+    lr: float
+    test: float
+    # A 95% interval for the test score.
+    low: float
+    high: float
+    # How much better it scores on the training data.
+    gap: float | None
+    diverged: int
+    parameters: int | None
+    seconds: float | None
+    test_by_seed: list[float]
+    validation_by_lr: list[float]
+    diverged_by_lr: list[int]
+    curve: list[tuple[int, float]]
+
+
+class Comparison(Report):
+    """`ranking` has the names, best first. `winner` is one only if the data support it."""
+
+    title = "Which activation suits this task?"
+
+    def __init__(
+        self,
+        task: Task,
+        entered: Sequence[Contestant],
+        ranked: Sequence[Standing],
+        lrs: Sequence[float],
+        pairs: Sequence[tuple[str, str]],
+    ) -> None:
+        """`pairs` are the claims to test: that the first is better than the second."""
+        self.description, self.metric, self.lrs = task.description, task.metric, list(lrs)
+        self.higher_is_better, self._has_steps = task.higher_is_better, task.has_steps
+        self._sign = 1 if task.higher_is_better else -1
+        sizes = {each.name: task.parameters(each) for each in entered}
+        self.entries = [self._entry(each, sizes[each.name]) for each in ranked]
+        self.ranking = [each.name for each in ranked]
+        self.seeds = len(ranked[0].results[0])
+
+        has_test = any(run.test for each in ranked for row in each.results for run in row)
+        # Bonferroni's correction. A score that also chose the rate had that many more chances.
+        alpha = ALPHA / len(pairs) / (1 if has_test else len(lrs))
+        by_name = {each.name: each for each in ranked}
+        leads = {pair: difference(by_name[pair[0]], by_name[pair[1]], alpha) for pair in pairs}
+        self.differences = {pair: lead.turned(self._sign) for pair, lead in leads.items()}
+        learners = [each.name for each in ranked if self._beats_guessing(each, task, len(ranked))]
+        self.winner = next((name for name in learners if self._wins(name, leads)), None)
+        self.warnings = [*task.notes, *self._warnings(bool(learners), has_test)]
+
+    def _wins(self, name: str, leads: dict[tuple[str, str], Interval]) -> bool:
+        own = [lead for pair, lead in leads.items() if pair[0] == name]
+        return len(own) == len(self.ranking) - 1 and all(lead.low > 0 for lead in own)
+
+    def _beats_guessing(self, standing: Standing, task: Task, tried: int) -> bool:
+        """Otherwise the activation that learns least would win on noise, by overfitting least."""
+        if task.guess is None or standing.failed:
+            return not standing.failed
+        lead = standing.test[standing.best] - self._sign * np.array(task.guess)
+        return interval(lead, ALPHA / tried).low > 0
+
+    def _entry(self, standing: Standing, parameters: int | None) -> Entry:
+        best, sign = standing.best, self._sign
+        sound = [run for run in standing.results[best] if not run.diverged]
+        scores = standing.test[best] * (math.nan if standing.failed else sign)
+        gaps = [sign * (r.train - statistics.fmean(r.test)) for r in sound if r.train is not None]
+        steps = zip(*(run.curve for run in sound), strict=False)
+        validation = np.where(standing.diverged.all(1), np.nan, standing.validation.mean(1))
+        return Entry(
+            standing.name,
+            self.lrs[best],
+            *interval(scores, ALPHA),
+            gap=_mean(gaps),
+            diverged=int(standing.diverged[best].sum()),
+            parameters=parameters,
+            seconds=_mean(run.seconds for run in sound if run.seconds is not None),
+            test_by_seed=scores.mean(1).tolist(),
+            validation_by_lr=(sign * validation).tolist(),
+            diverged_by_lr=standing.diverged.sum(1).tolist(),
+            curve=[(each[0][0], statistics.fmean(loss for _, loss in each)) for each in steps],
+        )
+
+    def _warnings(self, has_learned: bool, has_test: bool) -> Iterable[str]:
+        tuned = [each for each in self.entries if not math.isnan(each.test)]
+        if not tuned:
+            yield "Every run diverged. Try lower learning rates."
+        elif not has_learned:
+            yield "No activation did detectably better than guessing without the inputs."
+        if len(self.lrs) == 1:
+            yield "With one learning rate nothing was tuned, and another may reverse the ranking."
+        for edge, lr in (("lower", self.lrs[0]), ("higher", self.lrs[-1])):
+            if len(self.lrs) > 1 and (names := [each.name for each in tuned if each.lr == lr]):
+                yield f"At the grid's edge, {lr:g}: {', '.join(names)}. Try {edge} learning rates."
+        if tuned and not has_test and len(self.lrs) > 1:
+            yield "One score both tunes and tests, so scores flatter. The differences allow for it."
+
+    @property
+    def verdict(self) -> str:
+        return "no detectable difference" if self.winner is None else f"{self.winner} wins"
+
+    def to_dict(self) -> dict[str, Any]:
+        names = "description metric higher_is_better seeds lrs winner verdict ranking warnings"
+        pairs = self.differences.items()
+        return {
+            **{name: getattr(self, name) for name in names.split()},
+            "entries": [asdict(each) for each in self.entries],
+            "differences": [{"first": a, "second": b, **each._asdict()} for (a, b), each in pairs],
+        }
+
+    def tables(self) -> list[Table]:
+        return [
+            self._scores(),
+            self._differences(),
+            Table(f"Verdict: {self.verdict}", [], [], self.warnings),
+        ]
+
+    def _scores(self) -> Table:
+        columns = ["activation", "lr", self.metric, "95% interval", "train-test gap", "diverged"]
+        columns += ["parameters", "time a step" if self._has_steps else "time a run"]
+        rows = [
+            [
+                each.name,
+                f"{each.lr:g}",
+                _score(each.test),
+                _span(each.low, each.high),
+                each.gap,
+                f"{each.diverged} ({sum(each.diverged_by_lr)})",
+                each.parameters,
+                None if each.seconds is None else format_seconds(each.seconds),
+            ]
+            for each in self.entries
+        ]
+        side = "Higher" if self.higher_is_better else "Lower"
+        note = f"{side} is better. Diverged: at the tuned rate (at all {len(self.lrs)} rates)."
+        return Table(
+            f"Test scores over {self.seeds} seeds", columns, rows, [self.description, note]
+        )
+
+    def _differences(self) -> Table:
+        rows = [
+            [*pair, each.mean, _span(each.low, each.high), each.low > 0 or each.high < 0]
+            for pair, each in self.differences.items()
+            if self._is_shown(pair)
+        ]
+        note = f"The intervals hold for all {len(self.differences)} pairs at once."
+        columns = ["first", "second", "first - second", "95% interval", "detectable"]
+        return Table("Paired differences", columns, rows, [note])
+
+    def _is_shown(self, pair: tuple[str, str]) -> bool:
+        return pair[0] == self.ranking[0]
+
+    def figures(self) -> list[Figure]:
+        rates = {each.name: (each.validation_by_lr, each.lr) for each in self.entries}
+        curves = {each.name: each.curve for each in self.entries if each.curve}
+        return [
+            plots.by_rate(self.lrs, rates, self.metric),
+            *([plots.curves(curves)] if curves else []),
+        ]
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    given = list(values)
+    return statistics.fmean(given) if given else None
+
+
+def _score(value: float) -> str:
+    return f"{value:#.4g}" if math.isfinite(value) else ""
+
+
+def _span(low: float, high: float) -> str:
+    return f"{low:#.4g} to {high:#.4g}" if math.isfinite(low + high) else ""

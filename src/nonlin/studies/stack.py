@@ -1,0 +1,89 @@
+"""Many small multilayer perceptrons as one model, each with its own activation, seed and rate."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nonlin.studies.contestant import Contestant
+from nonlin.studies.task import Run
+
+
+@dataclass(frozen=True)
+class Shape:
+    inputs: int
+    hidden: tuple[int, ...]
+    outputs: int
+    gated: bool = False
+
+    @property
+    def matrices(self) -> list[tuple[int, int]]:
+        """Each layer's outputs and inputs. In a gated layer the gate's rows come first."""
+        rows = [*(width * (1 + self.gated) for width in self.hidden), self.outputs]
+        return list(zip(rows, [self.inputs, *self.hidden], strict=True))
+
+    @property
+    def parameters(self) -> int:
+        return sum(rows * (columns + 1) for rows, columns in self.matrices)
+
+    def as_gated(self) -> "Shape":
+        """Narrowed in proportion, until it is nearest to this one's number of parameters."""
+        widths = [1] * len(self.hidden)
+        shapes = [Shape(self.inputs, tuple(widths), self.outputs, gated=True)]
+        while shapes[-1].parameters < self.parameters:
+            widths[min(range(len(widths)), key=lambda i: widths[i] / self.hidden[i])] += 1
+            shapes = [shapes[-1], Shape(self.inputs, tuple(widths), self.outputs, gated=True)]
+        return min(shapes, key=lambda shape: abs(shape.parameters - self.parameters))
+
+
+def initial_weights(shape: Shape, run: Run) -> list[Tensor]:
+    """Normal draws that depend on the seed alone, times the gain after each activation."""
+    generator = torch.Generator().manual_seed(run.seed)
+    gains = [1.0, *[run.contestant.gain] * len(shape.hidden)]
+    return [
+        torch.randn(size, generator=generator, dtype=torch.float32) * (gain / size[1] ** 0.5)
+        for size, gain in zip(shape.matrices, gains, strict=True)
+    ]
+
+
+class Stack:
+    """Maps (network, feature, row) to (network, output, row).
+
+    With the rows last, a softmax over a few classes runs along whole vectors.
+    """
+
+    def __init__(self, shape: Shape, runs: Sequence[Run]) -> None:
+        layers = zip(*(initial_weights(shape, run) for run in runs), strict=True)
+        self.weights = [torch.stack(layer).requires_grad_() for layer in layers]
+        self.biases = [w.new_zeros(*w.shape[:2], 1).requires_grad_() for w in self.weights]
+        lrs = self.weights[0].new_tensor([run.lr for run in runs]).view(-1, 1, 1)
+        self.trained = [(tensor, lrs) for tensor in self.weights + self.biases]
+
+        groups = itertools.groupby(run.contestant for run in runs)
+        self._contestants, self._sizes = zip(*[(c, len([*g])) for c, g in groups], strict=True)
+        parts = list(zip(self._contestants, lrs.split(self._sizes), strict=True))
+        self._values = [[self._start(*part) for part in parts] for _ in shape.hidden]
+
+    def _start(self, contestant: Contestant, lrs: Tensor) -> dict[str, object]:
+        values = dict(contestant.values)
+        for name in contestant.learned:
+            values[name] = torch.full_like(lrs, contestant.start[name], requires_grad=True)
+            self.trained.append((values[name], lrs))
+        return values
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for weight, bias, values in zip(self.weights, self.biases, self._values):  # noqa: B905
+            x = torch.bmm(weight, x).add_(bias)
+            if len(self._sizes) == 1:
+                x = _activate(self._contestants[0], x, values[0])
+            else:
+                x = torch.cat([*map(_activate, self._contestants, x.split(self._sizes), values)])
+        return torch.bmm(self.weights[-1], x).add_(self.biases[-1])
+
+
+def _activate(contestant: Contestant, x: Tensor, values: dict) -> Tensor:
+    if contestant.gated:
+        return contestant.activation.gated(x, layout="first", dim=1, **values)
+    return contestant.activation(x, **values)

@@ -1,0 +1,162 @@
+"""Classification or regression on a table, by multilayer perceptrons that train together."""
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from nonlin.studies.adam import StackedAdam
+from nonlin.studies.checks import count, listed, one_of
+from nonlin.studies.contestant import Contestant
+from nonlin.studies.dataset import Dataset
+from nonlin.studies.splits import Split, make_splits
+from nonlin.studies.stack import Shape, Stack
+from nonlin.studies.task import DIVERGED, Result, Run, Task, block_scores
+
+# A job's parameters and one batch's activations, in all. More would only spill from the cache.
+_JOB_ELEMENTS = 2**20
+_MOST_PARAMETERS = 10**8
+# Random rows on which the training score and the learning curves are measured.
+TRAIN_ROWS, CURVE_ROWS = 1024, 256
+
+
+def batch_rows(seed: int, rows: int, batch: int) -> Iterator[Tensor]:
+    """The training rows for a hundred steps at a time, drawn apart from the seed's weights."""
+    generator = torch.Generator().manual_seed(seed + 2**31)
+    while True:
+        yield torch.randint(rows, (100, batch), generator=generator)
+
+
+class TableTask(Task):
+    def __init__(
+        self,
+        dataset: Dataset,
+        hidden: int | Sequence[int] = (64, 64),
+        steps: int = 500,
+        batch: int = 32,
+        metric: str | None = None,
+    ) -> None:
+        widths = tuple(count("A hidden width", each, 1, 2**14) for each in listed(hidden))
+        count("The number of hidden layers", len(widths), 1, 64)
+        self.steps, self.batch = count("steps", steps, 1, 10**7), count("batch", batch, 1, 2**16)
+        self.classes, self.notes = dataset.classes, dataset.notes
+        metrics = ("accuracy", "log_loss") if self.classes else ("r2",)
+        self.metric = metric or metrics[0]
+        one_of("metric", self.metric, metrics)
+        self.higher_is_better = self.metric != "log_loss"
+
+        self.training, self.validation, self.test = splits = make_splits(dataset)
+        plain = Shape(self.training.x.shape[1], widths, self.classes or 1)
+        count("The number of parameters", plain.parameters, 1, _MOST_PARAMETERS)
+        self.shapes = {False: plain, True: plain.as_gated()}
+        self.guess = block_scores(self._scores(self._guessed(self.test), self.test))[0].tolist()
+        self._hopeless = (
+            DIVERGED * self.losses(self._guessed(self.training), self.training.y).mean()
+        )
+
+        self.settings = {"task": "table", "data": dataset.digest(), "metric": self.metric}
+        self.settings |= {"hidden": list(widths), "steps": self.steps, "batch": self.batch}
+        kind = f"Classification into {self.classes} classes" if self.classes else "Regression"
+        self.description = (
+            f"{kind} from {len(dataset.features):,} columns, with "
+            "{:,} training, {:,} validation and {:,} test rows. ".format(
+                *(len(s.y) for s in splits)
+            )
+            + f"Hidden widths {', '.join(map(str, widths))}; {steps:,} Adam steps of {batch} rows."
+        )
+
+    def parameters(self, contestant: Contestant) -> int:
+        shape = self.shapes[contestant.gated]
+        return shape.parameters + len(contestant.learned) * len(shape.hidden)
+
+    def jobs(self, runs: Sequence[Run]) -> list[list[Run]]:
+        def kind(run: Run) -> object:
+            # Where the cost of a step is reported, a job has only one activation.
+            return run.share, run.contestant if run.tested else run.contestant.gated
+
+        groups = [list(group) for _, group in itertools.groupby(runs, kind)]
+        size = self._together(self.shapes[False].parameters + self.batch * self._row_elements)
+        return [group[i : i + size] for group in groups for i in range(0, len(group), size)]
+
+    def train(self, runs: Sequence[Run]) -> list[Result]:
+        first = runs[0]
+        stack = Stack(self.shapes[first.contestant.gated], runs)
+        steps, checkpoints = first.steps(self.steps), first.checkpoints(self.steps)
+        adam = StackedAdam(stack.trained, steps)
+        curves, times, watched = {}, [], self.validation.head(CURVE_ROWS)
+        for step, rows in zip(range(1, steps + 1), self._batches(runs)):  # noqa: B905
+            start = perf_counter()
+            x = self.training.x.index_select(0, rows.view(-1)).view(*rows.shape, -1)
+            adam.descend(self.losses(stack(x.mT), self.training.y.take(rows)).mean(1).sum())
+            times.append(perf_counter() - start)
+            if step in checkpoints:
+                curves[step] = self._measure(stack, watched)[0].mean(1).tolist()
+
+        validation = self._measure(stack, self.validation)[1].mean(1).tolist()
+        if not first.tested:
+            return [Result(score) for score in validation]
+        losses, scores = self._measure(stack, self.training.head(TRAIN_ROWS))
+        test = block_scores(self._measure(stack, self.test)[1]).tolist()
+        seconds = statistics.median(times) / len(runs)
+        return [
+            Result(
+                validation[index] if losses[index].mean() < self._hopeless else None,
+                test[index],
+                scores[index].mean().item(),
+                [(step, each[index]) for step, each in curves.items()],
+                seconds,
+            )
+            for index in range(len(runs))
+        ]
+
+    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """For each network and row."""
+        y = y.expand(len(outputs), -1)
+        if self.classes:
+            return -outputs.log_softmax(1).gather(1, y[:, None]).squeeze(1)
+        return (outputs.squeeze(1) - y) ** 2
+
+    def _scores(self, outputs: Tensor, split: Split, rows: slice = slice(None)) -> Tensor:
+        losses = self.losses(outputs, split.y[rows]).double()
+        if self.metric == "accuracy":
+            is_right = outputs.max(1).indices == split.y[rows]
+            return torch.where(losses.isfinite(), is_right.double(), torch.nan)
+        return 1 - losses / split.y.var(correction=0) if self.metric == "r2" else losses
+
+    @torch.no_grad()
+    def _measure(self, stack: Stack, split: Split) -> tuple[Tensor, Tensor]:
+        """The loss and the score of each network on each row."""
+        networks = len(stack.weights[0])
+        size = max(self.batch, self._together(networks * self._row_elements))
+        losses, scores = [], []
+        for rows in (slice(start, start + size) for start in range(0, len(split.y), size)):
+            outputs = stack(split.x[rows].T.expand(networks, -1, -1))
+            losses.append(self.losses(outputs, split.y[rows]))
+            scores.append(self._scores(outputs, split, rows))
+        return torch.cat(losses, 1), torch.cat(scores, 1)
+
+    def _guessed(self, split: Split) -> Tensor:
+        """The outputs of a model that knows only the training targets."""
+        if not self.classes:
+            return split.x.new_zeros(1, 1, len(split.y))
+        counts = self.training.y.bincount(minlength=self.classes)
+        return (counts + 1).float().log().view(1, -1, 1).expand(1, -1, len(split.y))
+
+    def _batches(self, runs: Sequence[Run]) -> Iterator[Tensor]:
+        seeds = sorted({run.seed for run in runs})
+        streams = [batch_rows(seed, len(self.training.y), self.batch) for seed in seeds]
+        positions = [seeds.index(run.seed) for run in runs]
+        for draws in zip(*streams, strict=True):
+            yield from torch.stack([draws[position] for position in positions], dim=1)
+
+    @property
+    def _row_elements(self) -> int:
+        shape = self.shapes[False]
+        return shape.inputs + sum(shape.hidden) + shape.outputs
+
+    @staticmethod
+    def _together(elements: int) -> int:
+        return max(1, _JOB_ELEMENTS // elements)

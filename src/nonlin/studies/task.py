@@ -1,0 +1,90 @@
+"""What a study asks of a task, and what it gets back."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nonlin.studies.contestant import Contestant
+
+# The test data are scored in this many parts, whose spread measures the luck of their draw.
+BLOCKS = 20
+CURVE_POINTS = 8
+# A run has diverged if its loss on the training data is this many times that of guessing.
+DIVERGED = 10
+
+
+@dataclass(frozen=True)
+class Run:
+    contestant: Contestant
+    seed: int
+    lr: float
+    # A search's trials take a share of the steps, and never touch the test data.
+    share: float = 1.0
+    tested: bool = True
+
+    def steps(self, full: int) -> int:
+        return math.ceil(full * self.share)
+
+    def checkpoints(self, full: int) -> set[int]:
+        """The steps after which the learning curve gets a point."""
+        parts = range(1, CURVE_POINTS + 1) if self.tested else ()
+        return {math.ceil(self.steps(full) * part / CURVE_POINTS) for part in parts}
+
+
+@dataclass(frozen=True)
+class Result:
+    """Scores in the task's own metric. A run that diverged has no validation score."""
+
+    validation: float | None
+    # One for each block. Their mean is the score on all the test data.
+    test: list[float] = field(default_factory=list)
+    train: float | None = None
+    # Pairs of a step and the loss on validation data.
+    curve: list[tuple[int, float]] = field(default_factory=list)
+    # For one step or, with the user's own function, for the whole run.
+    seconds: float | None = None
+
+    @property
+    def diverged(self) -> bool:
+        return self.validation is None or not all(map(math.isfinite, [self.validation, *self.test]))
+
+
+class Task(ABC):
+    description: str
+    metric: str
+    higher_is_better = True
+    notes: Sequence[str] = ()
+    # What a store must match. JSON's types only.
+    settings: dict[str, Any]
+    # The test blocks' scores of a model that ignores its input, if there is one.
+    guess: list[float] | None = None
+    lrs: Sequence[float] = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+    seeds = 10
+    # Whether it trains in steps that a run may take a share of.
+    has_steps = True
+
+    @abstractmethod
+    def train(self, runs: Sequence[Run]) -> list[Result]:
+        """The results of one job."""
+
+    def jobs(self, runs: Sequence[Run]) -> list[list[Run]]:
+        """The runs, in groups that train together."""
+        return [[run] for run in runs]
+
+    def parameters(self, contestant: Contestant) -> int | None:
+        return None
+
+    def check(self, contestant: Contestant) -> None:
+        """Refuse one that cannot be initialised."""
+        _ = contestant.gain
+
+
+def block_scores(scores: Tensor) -> Tensor:
+    """The last dimension's mean in neighbouring blocks, weighted so that theirs is the whole's."""
+    blocks = scores.double().tensor_split(min(BLOCKS, scores.shape[-1]), dim=-1)
+    return torch.stack([block.sum(-1) for block in blocks], -1) * (len(blocks) / scores.shape[-1])
