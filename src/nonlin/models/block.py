@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from nonlin.models import frames, gate, tally
 from nonlin.models.calls import Watch
 from nonlin.models.settings import Settings
+from nonlin.models.sparse import Skipping
 from nonlin.ops import uses_kernel
 from nonlin.ops.guard import is_watched
 from nonlin.ops.recompute import release
@@ -30,10 +32,12 @@ class Block:
     settings: Settings | None = None
     # The activations, and "dropout", that it calls as functions.
     functions: tuple[str, ...] = ()
+    # How its projections skip the silent units.
+    skipping: Skipping | None = None
 
     def forward_for(self, original: type[nn.Module]) -> Callable[..., Any]:
         recomputes, min_elements = self.recomputes, self.min_elements
-        run = self._run if self.gate or self.functions else None
+        run = self._run if self.gate or self.functions or self.skipping else None
 
         def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
@@ -58,6 +62,8 @@ class Block:
         is_training = module.training or (x.requires_grad and torch.is_grad_enabled())
         watches = (self.functions and is_training) or callable(self.gate)
         dropout = "dropout" in self.functions
+        if self.skipping is not None and x.is_cpu:
+            forward = partial(self.skipping.run, forward)
         token = gate.OPEN.set((activation, frames.here()))
         try:
             with Watch(frames.here(), dropout, activation) if watches else nullcontext():

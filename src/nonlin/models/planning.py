@@ -7,13 +7,22 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
+from nonlin.formula import Formula
+from nonlin.formula.silence import silent_range
 from nonlin.models import patch, thresholds
 from nonlin.models.block import Block
 from nonlin.models.calls import functions_called
 from nonlin.models.examiner import Examiner
 from nonlin.models.feed_forward import find_feed_forward, holds_matrix
+from nonlin.models.naming import name_of
 from nonlin.models.settings import Settings
+from nonlin.models.sparse import Skipping, SkippingActivation, formula_of, has_plain_projections
+from nonlin.models.specimen import make_specimen, without_consequences
 from nonlin.models.verdict import Verdict
+from nonlin.nn import FeedForward
+
+# The fewest weights in a projection that could gain from skipping.
+_SMALLEST_SKIPPING = 2**14
 
 
 @dataclass(eq=False)
@@ -53,6 +62,7 @@ def plan(model: nn.Module, dropout: bool) -> list[Place]:
             if not is_known and _can_be_block(place.module):
                 _plan_gate(place)
                 _plan_functions(place, dropout)
+                _plan_skipping(place)
         for place in _layers(places):
             _extend(place, None, "recomputes kernel results in backward", recomputes=True)
     return places
@@ -116,6 +126,51 @@ def _plan_functions(place: Place, dropout: bool) -> None:
     if functions := tuple(functions_called(place.module, dropout)):
         reason = "kernels for its function calls, in training"
         _extend(place, ", ".join(functions), reason, functions=functions)
+
+
+def _plan_skipping(place: Place) -> None:
+    module, children = place.module, place.children
+    layers = [each for each in module.children() if type(each) is nn.Linear]
+    is_large = any(each.in_features * each.out_features >= _SMALLEST_SKIPPING for each in layers)
+    if not is_large or isinstance(module, FeedForward):  # That one skips by itself.
+        return
+    formulas = {name: each for name, child in children.items() if (each := _silent_formula(child))}
+    block = find_feed_forward(module, formulas)
+    if block is None or not has_plain_projections(module, block):
+        return
+    activation, dropout = block.activation, block.dropout
+    formula = formulas[activation] if isinstance(activation, str) else formula_of(activation)
+    if formula is None or silent_range(formula) is None:
+        return
+    if isinstance(activation, str):
+        _open_for_skipping(children[activation])
+    if isinstance(dropout, str):
+        drops = children[dropout].patch is not None
+    else:
+        drops = isinstance(place.patch, Block) and "dropout" in place.patch.functions
+    reason = "skips silent units on the CPU, when few are active"
+    _extend(place, f"sparse {name_of(formula)}", reason, skipping=Skipping(block, formula, drops))
+
+
+def _silent_formula(place: Place) -> Formula | None:
+    """The formula of an activation that is silent somewhere, and has no backward of its own."""
+    module, verdict = place.module, place.verdict
+    if verdict is None or verdict.formula is None or module._modules or patch.obstacle(module):
+        return None
+    if verdict.as_gate is None and not Settings.of(module).decide_the_formula():
+        return None
+    specimen = make_specimen(module)
+    with without_consequences(specimen):
+        formula = formula_of(specimen.forward)
+    return formula if formula is not None and silent_range(formula) else None
+
+
+def _open_for_skipping(place: Place) -> None:
+    verdict, usual = place.verdict, place.patch
+    if verdict is not None and not isinstance(usual, SkippingActivation):  # Blocks may share it.
+        reason = verdict.reason if usual else "only together with its projections"
+        opened = SkippingActivation(usual, usual.min_elements if usual else thresholds.BLOCK)
+        place.verdict = replace(verdict, reason=reason, patch=opened)
 
 
 def _layers(places: list[Place]) -> list[Place]:

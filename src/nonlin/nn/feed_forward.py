@@ -1,5 +1,7 @@
 """A transformer's feed-forward block that keeps only its input and pre-activations."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -7,18 +9,33 @@ from torch.utils.checkpoint import checkpoint
 from nonlin.activations.activation import Activation
 from nonlin.activations.module import ActivationModule
 from nonlin.activations.registry import get
+from nonlin.formula import Formula
+from nonlin.formula.formula import X
+from nonlin.formula.graph import Node
+from nonlin.formula.silence import silent_range
 from nonlin.nn.random import Dropout
-from nonlin.ops import pointwise, uses_kernel
+from nonlin.ops import pointwise, sparse, uses_kernel
 from nonlin.ops.guard import is_watched
 from nonlin.ops.noise import draw_seeds, dropped
 from nonlin.ops.recompute import release
+
+_RELU = Formula([X], [Node("relu", X)])
+
+
+class _Bound(NamedTuple):
+    """What lies between the projections: a formula, its parameters' values, a rate of dropout."""
+
+    formula: Formula
+    values: list[Any]
+    rate: float
 
 
 class FeedForward(nn.Module):
     """down(dropout(activation(up(x)))) or, gated, down(dropout(activation(gate(x)) · up(x))).
 
     The activation, the gate and dropout are one pass, whose result is not held for backward but
-    computed again there. `gate`, `up` and `down` are ordinary `torch.nn.Linear` layers.
+    computed again there. `gate`, `up` and `down` are ordinary `torch.nn.Linear` layers. On the CPU,
+    where few units of a ReLU or its like are active, the matrix products skip the others.
 
     Args:
         features: The width of the input and the output.
@@ -64,27 +81,49 @@ class FeedForward(nn.Module):
         return torch.cat(results).view(*input.shape[:-1], results[0].shape[-1])
 
     def _block(self, input: Tensor) -> Tensor:
-        factors = [self.up(input)] if self.gate is None else [self.gate(input), self.up(input)]
+        gate = self.gate
+        before = self.up(input) if gate is None else gate(input)
+        bound = self._bound(before) if uses_kernel(before) else None
+        if bound is not None and (output := self._sparsely(input, before, bound)) is not None:
+            return output
+        if gate is None and bound is not None and bound.formula is _RELU and not bound.rate:
+            return self.down(torch.relu(before))  # It is as quick, and keeps only its output.
+        factors = [before] if gate is None else [before, self.up(input)]
         if not uses_kernel(*factors):
             return self.down(self._step_by_step(*factors))
-        output = self.down(self._hidden(*factors))
+        hidden = self._step_by_step(*factors) if bound is None else _fused(bound, *factors)
+        output = self.down(hidden)
         if output.requires_grad:
             release(output, factors)
         return output
 
-    def _hidden(self, before: Tensor, *up: Tensor) -> Tensor:
-        activation, dropout = self.activation, self.dropout
-        bound = activation.bound(before) if isinstance(activation, ActivationModule) else None
-        if bound is None or type(dropout) is not Dropout or dropout.p == 1:
-            return self._step_by_step(before, *up)
-        if is_watched(activation) or is_watched(dropout):
-            return self._step_by_step(before, *up)
-        formula, values = bound
-        if up:
-            formula, values = formula.gated(), [*values, *up]
-        if dropout.training and dropout.p:
-            formula, values = dropped(formula), [*values, float(dropout.p), *draw_seeds(before)]
-        return pointwise(formula, before, *values)
+    def _bound(self, before: Tensor) -> _Bound | None:
+        """None if the activation or the dropout has to be called as a module."""
+        activation, dropout = self._modules.get("activation"), self._modules.get("dropout")
+        if not isinstance(activation, ActivationModule) or type(dropout) is not Dropout:
+            return None
+        if dropout.p == 1 or is_watched(activation) or is_watched(dropout):
+            return None
+        bound = activation.bound(before)
+        return bound and _Bound(*bound, float(dropout.p) if dropout.training else 0.0)
+
+    def _sparsely(self, input: Tensor, before: Tensor, bound: _Bound) -> Tensor | None:
+        """The output from the active units alone, or None if that would not be right or quick."""
+        formula, values, rate = bound
+        if not isinstance(input, Tensor) or not sparse.is_large(before, input.shape[-1]):
+            return None
+        silent = silent_range(formula, values)
+        if silent is None or not sparse.seems_sparse(before, input.shape[-1], silent):
+            return None
+        layers = [self.up, self.down] if self.gate is None else [self.gate, self.up, self.down]
+        if not all(map(sparse.is_plain_linear, layers)):
+            return None
+        first, *up, down = (sparse.Weights(layer.weight, layer.bias) for layer in layers)
+        hidden = sparse.activated(formula, values, silent, before, input, first)
+        if hidden and up:
+            hidden = hidden.times(input, *up)
+        hidden = hidden and hidden.dropped(rate)
+        return hidden and hidden.projected(down)
 
     def _step_by_step(self, before: Tensor, up: Tensor | None = None) -> Tensor:
         hidden = self.activation(before)
@@ -92,3 +131,12 @@ class FeedForward(nn.Module):
 
     def extra_repr(self) -> str:
         return "" if self.chunk is None else f"chunk={self.chunk}"
+
+
+def _fused(bound: _Bound, before: Tensor, *up: Tensor) -> Tensor:
+    formula, values, rate = bound
+    if up:
+        formula, values = formula.gated(), [*values, *up]
+    if rate:
+        formula, values = dropped(formula), [*values, rate, *draw_seeds(before)]
+    return pointwise(formula, before, *values)

@@ -1,0 +1,80 @@
+"""A panel: the part of a weight for one band of units and a few features, packed for the cache.
+
+In place, a unit's features lie far apart, or its neighbours compete for the same cache sets.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nonlin.kernels.cpu.builder import F32, I1, I8, I64, VOID, Builder, Value, word
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Numbers in memory, in rows that are `stride` apart."""
+
+    pointer: Value
+    stride: Value
+
+    def at(self, builder: Builder, row: Value, column: Value = 0) -> Value:
+        index = builder.add(builder.times(row, self.stride), word(column))
+        return builder.offset(self.pointer, index, F32)
+
+
+def clear(builder: Builder, pointer: Value, count: Value) -> None:
+    builder.invoke("llvm.memset.p0.i64", VOID, pointer, I8(0), builder.times(count, 4), I1(0))
+
+
+def copy(b: Builder, source: Grid, target: Grid, rows: Value, columns: Value, lanes: int) -> None:
+    whole = b.and_(columns, I64(-lanes))
+    with b.loop(0, rows) as row:
+        origin, goal = source.at(b, row.index), target.at(b, row.index)
+        with b.loop(0, whole, lanes) as column:
+            b.write(b.read(origin, column.index, F32, lanes), goal, column.index)
+        with b.loop(whole, columns) as column:
+            b.write(b.read(origin, column.index, F32), goal, column.index)
+
+
+def transpose(
+    b: Builder,
+    source: Grid,
+    target: Grid,
+    rows: Value,
+    columns: Value,
+    lanes: int,
+    along_rows: bool,
+) -> None:
+    """Write the source's rows as columns. `along_rows` sweeps the source in the order of memory,
+    and otherwise it is the target that is swept so."""
+
+    def tiles(size: int) -> Callable[[Value, Value, Value, Value], None]:
+        def move(top: Value, bottom: Value, left: Value, right: Value) -> None:
+            spans = [(top, bottom), (left, right)][:: 1 if along_rows else -1]
+            with b.loop(*spans[0], size) as outer, b.loop(*spans[1], size) as inner:
+                row, column = (outer.index, inner.index)[:: 1 if along_rows else -1]
+                origin = Grid(source.at(b, row, column), source.stride)
+                goal = Grid(target.at(b, column, row), target.stride)
+                tile = [b.read(origin.at(b, index), 0, F32, size) for index in range(size)]
+                for index, vector in enumerate(_transposed(b, tile)):
+                    b.write(vector, goal.at(b, index))
+
+        return move
+
+    size = min(lanes, 8)  # More rows at a power-of-two stride would not fit in one cache set.
+    whole_rows, whole_columns = (b.and_(count, I64(-size)) for count in (rows, columns))
+    tiles(size)(0, whole_rows, 0, whole_columns)
+    tiles(1)(0, whole_rows, whole_columns, columns)
+    tiles(1)(whole_rows, rows, 0, columns)
+
+
+def _transposed(builder: Builder, tile: list[Value]) -> list[Value]:
+    """Swap the off-diagonal quarters of the square, then those of each quarter, and so on."""
+    size = half = len(tile)
+    while half := half // 2:
+        upper = [lane + (size - half if lane & half else 0) for lane in range(size)]
+        lower = [lane + half for lane in upper]
+        tile = [
+            builder.pick(lower if row & half else upper, tile[row & ~half], tile[row | half])
+            for row in range(size)
+        ]
+    return tile

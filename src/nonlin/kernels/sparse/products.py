@@ -1,0 +1,56 @@
+"""The three products of a sparse matrix S (tokens by units), a dense A (tokens by features) and a
+dense W (units by features). Each gives one of them from the other two.
+
+W is read, or written, as it lies in memory or as its transpose does. No copy of it outlives a call.
+Each sum is one thread's work in a fixed order, so the number of threads changes no bit.
+"""
+
+import torch
+from torch import Tensor
+
+from nonlin.kernels.sparse.calling import call, panel_width, target
+from nonlin.kernels.sparse.pattern import Pattern, band_of
+
+
+def per_token(
+    pattern: Pattern, values: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """S W + bias."""
+    shape = pattern.tokens, weight.shape[1]
+    result = values.new_zeros(shape) if bias is None else values.new_empty(shape).copy_(bias)
+    _multiply("per_token", pattern, values, result, weight)
+    return result
+
+
+def at_entries(pattern: Pattern, rows: Tensor, weight: Tensor) -> Tensor:
+    """A Wᵀ, at the pattern's entries alone."""
+    result = rows.new_zeros(len(pattern.positions))
+    _multiply("at_entries", pattern, result, rows, weight)
+    return result
+
+
+def per_unit(pattern: Pattern, values: Tensor, rows: Tensor, transposed: bool = False) -> Tensor:
+    """Sᵀ A. With `transposed`, it is the result's transpose that is contiguous."""
+    shape = pattern.units, rows.shape[1]
+    result = rows.new_empty(shape[::-1]).T if transposed else rows.new_empty(shape)
+    _multiply("per_unit", pattern, values, rows, result)
+    return result
+
+
+def _multiply(kernel: str, pattern: Pattern, values: Tensor, rows: Tensor, weight: Tensor) -> None:
+    tokens, units, _, starts, positions = pattern
+    features, band = weight.shape[1], band_of(units)
+    length, segments = positions.numel(), tokens * -(-units // band)
+    found = [(each.shape, each.dtype) for each in (starts, positions, values, rows, weight)]
+    expected = [((segments + 1,), torch.int64), ((length,), torch.int32)]
+    expected += [(s, torch.float32) for s in ((length,), (tokens, features), (units, features))]
+    if found != expected:
+        raise RuntimeError(f"A sparse product expected tensors of {expected}, but got {found}.")
+    transposed = not weight.is_contiguous()
+    weight = weight.T if transposed else weight
+    # Each thread has one task, and one panel to pack its part of the weight into.
+    threads = torch.get_num_threads()
+    panels = rows.new_empty(threads * band * panel_width(target().lanes))
+    operands = [each.contiguous() for each in (starts, positions, values, rows, weight)]
+    sizes = threads, tokens, units, features, band, length
+    call(kernel, threads, *sizes, panels, *operands, transposed=transposed)
