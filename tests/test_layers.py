@@ -20,6 +20,7 @@ LAYERS = [
     "nn",
     "models",
     "health",
+    "atlas",
     "studies",
     "bench",
     "cli",

@@ -1,0 +1,94 @@
+"""From a name or a formula to a function of one input, with a value for each parameter."""
+
+import inspect
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nonlin.activations import gated, norms, random, softmaxes
+from nonlin.activations.activation import Activation
+from nonlin.activations.registry import get
+from nonlin.formula.errors import suggestion
+
+# Each gated unit's activation, and its source.
+GATED = {
+    "bilinear": ("identity", "Dauphin and others (2016)"),
+    "geglu": ("gelu", "Shazeer (2020)"),
+    "glu": ("sigmoid", "Dauphin and others (2016)"),
+    "reglu": ("relu", "Shazeer (2020)"),
+    "swiglu": ("silu", "Shazeer (2020)"),
+}
+# For a parameter without a default. Any other is taken to be 1.
+_EXAMPLES = {("prelu", "weight"): 0.25, ("threshold", "value"): 0.0}
+_CITATION = re.compile(r"[A-Z]\w+(?:(?:, | and )(?:[A-Z]\w+|others))* \(\d{4}\)")
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    function: Activation
+    values: dict[str, float]
+    # The parameters that have no default and were not given, so that their values are examples.
+    assumed: tuple[str, ...] = ()
+    summary: str | None = None
+    source: str | None = None
+
+    def value(self, x: np.ndarray) -> np.ndarray:
+        return self.function(x, **self.values)
+
+    def slope(self, x: np.ndarray) -> np.ndarray:
+        return self.function.derivative(x, **self.values)
+
+    def at(self, values: Mapping[str, float]) -> "Subject":
+        """With those of `values` that it has parameters for."""
+        own = {name: values.get(name, usual) for name, usual in self.values.items()}
+        assumed = tuple(name for name in self.assumed if name not in values)
+        return replace(self, values=own, assumed=assumed)
+
+
+def find(name: str | Activation) -> Subject:
+    """A gated unit's name, or anything that `nonlin.get` takes."""
+    if isinstance(name, str) and name.strip().lower() in GATED:
+        return _gated(name.strip().lower())
+    for module in (gated, norms, random, softmaxes):
+        if getattr(vars(module).get(str(name)), "__module__", None) == module.__name__:
+            raise ValueError(f"{name} is not a function of one number, so it has no curve to show.")
+    function = get(name)
+    values = {
+        parameter: _EXAMPLES.get((function.name, parameter), 1.0) if default is None else default
+        for parameter, default in function.defaults.items()
+    }
+    assumed = tuple(parameter for parameter in values if function.defaults[parameter] is None)
+    return Subject(function.name, function, values, assumed, *_read(function.__doc__))
+
+
+def find_all(names: list[str | Activation], values: Mapping[str, float]) -> list[Subject]:
+    """Each of `values` goes to every subject with a parameter of that name."""
+    subjects = list(map(find, names))
+    known = {parameter for subject in subjects for parameter in subject.values}
+    for name, value in values.items():
+        if name not in known:
+            raise ValueError(f"None of these has a parameter {name!r}.{suggestion(name, known)}")
+        if not math.isfinite(value):
+            raise ValueError(f"{name} must be finite, but got {value}.")
+    return [subject.at(values) for subject in subjects]
+
+
+def _gated(name: str) -> Subject:
+    gate, source = GATED[name]
+    unit = get(f"a = 1; b = 1; {gate}(a * x) * (b * x)")
+    summary = f"{gate}(gate) · up, as a unit of one input: gate = a x and up = b x."
+    return replace(find(unit), name=name, summary=summary, source=source)
+
+
+def _read(doc: str | None) -> tuple[str | None, str | None]:
+    """A docstring's first line without its closing citation, and the last citation in it."""
+    if not doc or not doc.strip():
+        return None, None
+    summary = inspect.cleandoc(doc).splitlines()[0]
+    if not (citations := _CITATION.findall(doc)):
+        return summary, None
+    return summary.replace(f". {citations[-1]}.", "."), citations[-1]

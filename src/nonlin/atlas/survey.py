@@ -1,0 +1,197 @@
+"""A function's extremes, jumps and gaps, found by sampling it and closing in on what stands out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+Curve = Callable[[np.ndarray], np.ndarray]
+
+NEAR, FAR = 32, 1e12
+_CORE = np.linspace(-NEAR, NEAR, 2**14 + 1)
+_TAIL = np.geomspace(NEAR, FAR, 2048)[1:]
+_GRID = np.concatenate([-_TAIL[::-1], _CORE, _TAIL])
+# A row for each decade, for what swings ever faster towards 0, as sin(1 / x) does.
+_NEAR_ZERO = np.outer([1e-3, 1e-4, 1e-5], np.geomspace([-1, 1], [-10, 10], 256))
+# Each round of closing in cuts an interval into 64, so that seven rounds near float64's last bits.
+_CUTS, _ROUNDS, _CANDIDATES = np.linspace(0, 1, 65), 7, 48
+_MOST_PLACES = 3
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """A bound, which is infinite if there is none. A limit is neared but never `reached`."""
+
+    value: float
+    where: str = ""
+    reached: bool = False
+
+
+def highest(f: Curve) -> Extreme:
+    """The least upper bound where f is defined, and NaN if that is nowhere."""
+    y = f(_GRID)
+    if np.isnan(y).all():
+        return Extreme(math.nan)
+    y = _lowest_for_nan(y)
+    outwards = [y[np.abs(_GRID) <= reach].max() for reach in (1e6, 1e9, FAR)]
+    inwards = np.maximum.accumulate(_lowest_for_nan(f(_NEAR_ZERO)).max(1)).clip(min=y.max())
+    places, history = _climb(f, y)
+    # Far out, an interval holds many waves, and a climb may gain a little by luck.
+    is_telling = (np.abs(places) <= 1e3) | (history[-1] > 1e3 + history[0].clip(min=0))
+    if any(_keeps_rising(*each).any() for each in (outwards, inwards, history[::3, is_telling])):
+        return Extreme(math.inf)
+
+    top = float(max(y.max(), history[-1].max()))
+    level = y >= _just_under(top)
+    if level[0] or level[-1] or (level[1:] & level[:-1]).any():
+        return _level_top(f, top, level)
+    best = sorted(set(map(_tidy, places[history[-1] >= top - 1e-9 * abs(top)])), key=_nearest)
+    if abs(best[0]) > 1e6:
+        return Extreme(top, "far from 0")
+    # Beside a jump or a gap, the bound is not the value at the place itself.
+    reached = math.isclose(f(np.array(best[:1]))[0], top, rel_tol=1e-4, abs_tol=1e-5)
+    return Extreme(_snapped(top), f"{'at' if reached else 'beside'} {_listed(best)}", reached)
+
+
+def lowest(f: Curve) -> Extreme:
+    opposite = highest(lambda x: -f(x))
+    return Extreme(0.0 - opposite.value, opposite.where, opposite.reached)
+
+
+def undefined(f: Curve) -> str | None:
+    """Where f gives NaN, if anywhere."""
+    return _region(lambda x: np.isnan(f(x))) or None
+
+
+def jumps(f: Curve) -> str | None:
+    """Where f leaps by more than a millionth within ±NEAR, if anywhere. A pole is a leap too."""
+    y = np.clip(f(_CORE), -1e300, 1e300)
+    oddness = np.abs(np.diff(y, 3)) / (1 + np.minimum(np.abs(y[:-3]), np.abs(y[3:])))
+    cells = 1 + np.argsort(-np.nan_to_num(oddness))[: 8 * _CANDIDATES]
+    start, end, sizes = _CORE[cells], _CORE[cells + 1], []
+    rows = np.arange(len(cells))
+    for _ in range(_ROUNDS - 1):
+        x = _cut(start, end)
+        values = np.clip(f(x), -1e300, 1e300)
+        steps = np.diff(values)
+        leaps = np.nan_to_num(np.abs(steps - np.median(steps, axis=1, keepdims=True)))
+        at = leaps.argmax(1)
+        start, end = x[rows, at], x[rows, at + 1]
+        sizes.append(leaps[rows, at])
+    stays = (sizes[-1] > 0.9 * sizes[-2]) & (sizes[-1] > 1e-6 * (1 + np.abs(values).min(1)))
+    places = sorted(set(map(_tidy, start[stays])), key=_nearest)
+    return _listed(places) if places else None
+
+
+def _lowest_for_nan(y: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(y), -np.inf, y)
+
+
+def _keeps_rising(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
+    """Of heights at evenly spaced scales. Even a logarithm gains as much at each."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        before, after = second - first, third - second
+        rises = (before > 0) & (after > before / 4) & (after > 1e-3 * np.abs(third).clip(min=1))
+    return rises | (third == np.inf)
+
+
+def _cut(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    return start[:, None] + (end - start)[:, None] * _CUTS
+
+
+def _climb(f: Curve, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the best peaks, and their heights after each round."""
+    left, middle, right = y[:-2], y[1:-1], y[2:]
+    peaks = 1 + np.flatnonzero((middle > left) & (middle >= right))
+    peaks = peaks[np.argsort(-y[peaks], kind="stable")]
+    near = peaks[np.abs(_GRID[peaks]) <= NEAR]
+    chosen = np.array([y.argmax(), *near[:_CANDIDATES], *peaks[:_CANDIDATES]])
+    start, end = _GRID.take(chosen - 1, mode="clip"), _GRID.take(chosen + 1, mode="clip")
+    places, history = _GRID[chosen], [y[chosen]]
+    rows = np.arange(len(chosen))
+    for _ in range(_ROUNDS):
+        x = _cut(start, end)
+        heights = _lowest_for_nan(f(x))
+        at = heights.argmax(1)
+        places = np.where(heights[rows, at] > history[-1], x[rows, at], places)
+        history.append(np.maximum(heights[rows, at], history[-1]))
+        start, end = x[rows, (at - 1).clip(min=0)], x[rows, (at + 1).clip(max=len(_CUTS) - 1)]
+    return places, np.array(history[1:])
+
+
+def _level_top(f: Curve, top: float, level: np.ndarray) -> Extreme:
+    """Tell a true plateau, as ReLU's, from a limit that float64 rounds to, as the sigmoid's."""
+    below = np.flatnonzero(~level)
+    if not len(below):
+        return Extreme(top, "everywhere", True)
+
+    def is_limit(index: int) -> bool:
+        """Just before a limit is rounded to, the function is still very close to it."""
+        x = _GRID.take([index], mode="clip")
+        gap = top - f(x)[0]
+        return abs(x[0]) > 1e6 or 0 < gap <= 1e-11 * abs(top) + 1e-100
+
+    left, right = level[0] and is_limit(below[0] + 2), level[-1] and is_limit(below[-1] - 2)
+    start, end = _GRID[below[0]] if left else -FAR, _GRID[below[-1]] if right else FAR
+    if plateau := _region(lambda x: (f(x) >= _just_under(top)) & (start <= x) & (x <= end)):
+        return Extreme(top, f"for {plateau}".replace("for x =", "at x ="), True)
+    return Extreme(_snapped(top), f"as x → {'±∞' if left and right else '-∞' if left else '∞'}")
+
+
+def _just_under(top: float) -> float:
+    return top - 1e-15 * abs(top) if math.isfinite(top) else top
+
+
+def _region(holds: Curve) -> str:
+    """Where a condition holds, such as "x < 0 or 1 ≤ x ≤ 2"."""
+    inside = holds(_GRID)
+    if inside.all():
+        return "every x"
+    starts, ends = np.flatnonzero(np.diff(inside, prepend=False, append=False)).reshape(-1, 2).T
+    distance = np.abs(np.clip(0, _GRID[starts], _GRID[ends - 1]))
+    shown = np.sort(np.argsort(distance, kind="stable")[:_MOST_PLACES])
+    text = " or ".join(_interval(holds, starts[run], ends[run] - 1) for run in shown)
+    return text + ", and elsewhere" * (len(starts) > _MOST_PLACES)
+
+
+def _interval(holds: Curve, first: int, last: int) -> str:
+    low = _edge(holds, first, first - 1) if first else None
+    high = _edge(holds, last, last + 1) if last + 1 < len(_GRID) else None
+    if low is not None and low == high:
+        return f"x = {low:.4g}"
+    lower, upper = (
+        "" if edge is None else "<≤"[int(holds(np.array([edge]))[0])] for edge in (low, high)
+    )
+    if high is None:
+        return f"x {'≥' if lower == '≤' else '>'} {low:.4g}"
+    return f"x {upper} {high:.4g}" if low is None else f"{low:.4g} {lower} x {upper} {high:.4g}"
+
+
+def _edge(holds: Curve, inside: int, outside: int) -> float:
+    start, end = _GRID[[inside]], _GRID[[outside]]
+    for _ in range(4):
+        x = _cut(start, end)[0]
+        at = max(int(holds(x).argmin()), 1)
+        start, end = x[[at - 1]], x[[at]]
+    return _tidy(start[0])
+
+
+def _tidy(x: float) -> float:
+    """A smooth peak's place is known only to half of float64's digits."""
+    return round(float(x), 6) + 0.0
+
+
+def _snapped(value: float) -> float:
+    """A limit of 0 is only approached by the samples."""
+    return 0.0 if abs(value) < 1e-11 else value
+
+
+def _nearest(x: float) -> tuple[float, float]:
+    return abs(x), x
+
+
+def _listed(places: list[float]) -> str:
+    texts = list(dict.fromkeys(f"{x:.4g}" for x in places))
+    shown = sorted(texts[:_MOST_PLACES], key=float)
+    return f"x = {', '.join(shown)}" + " and elsewhere" * (len(texts) > _MOST_PLACES)
