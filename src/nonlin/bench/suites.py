@@ -8,6 +8,7 @@ from nonlin.bench.grid import BOTH_PASSES, FORWARD, Grid
 from nonlin.bench.inputs import CHANNELS, IMAGE_BATCH, IMAGE_WIDTH, LARGE, MEDIUM, SMALL
 from nonlin.bench.models import model_cases, model_targets
 from nonlin.bench.sparse import SPARSE
+from nonlin.bench.studies import STUDIES
 from nonlin.bench.suite import Suite, Target
 from nonlin.bench.targets import (
     at_least,
@@ -206,6 +207,7 @@ _SUITES = (
         baseline=None,
     ),
     SPARSE,
+    STUDIES,
     GPU,
 )
 

@@ -60,15 +60,15 @@ class Comparison(Report):
         self.ranking = [each.name for each in ranked]
         self.seeds = len(ranked[0].results[0])
 
-        has_test = any(run.test for each in ranked for row in each.results for run in row)
+        self._has_test = any(run.test for each in ranked for row in each.results for run in row)
         # Bonferroni's correction. A score that also chose the rate had that many more chances.
-        alpha = ALPHA / len(pairs) / (1 if has_test else len(lrs))
+        alpha = ALPHA / len(pairs) / (1 if self._has_test else len(lrs))
         by_name = {each.name: each for each in ranked}
         leads = {pair: difference(by_name[pair[0]], by_name[pair[1]], alpha) for pair in pairs}
         self.differences = {pair: lead.turned(self._sign) for pair, lead in leads.items()}
         learners = [each.name for each in ranked if self._beats_guessing(each, task, len(ranked))]
         self.winner = next((name for name in learners if self._wins(name, leads)), None)
-        self.warnings = [*task.notes, *self._warnings(bool(learners), has_test)]
+        self.warnings = [*task.notes, *self._warnings(bool(learners))]
 
     def _wins(self, name: str, leads: dict[tuple[str, str], Interval]) -> bool:
         own = [lead for pair, lead in leads.items() if pair[0] == name]
@@ -102,7 +102,7 @@ class Comparison(Report):
             curve=[(each[0][0], statistics.fmean(loss for _, loss in each)) for each in steps],
         )
 
-    def _warnings(self, has_learned: bool, has_test: bool) -> Iterable[str]:
+    def _warnings(self, has_learned: bool) -> Iterable[str]:
         tuned = [each for each in self.entries if not math.isnan(each.test)]
         if not tuned:
             yield "Every run diverged. Try lower learning rates."
@@ -112,8 +112,8 @@ class Comparison(Report):
             yield "With one learning rate nothing was tuned, and another may reverse the ranking."
         for edge, lr in (("lower", self.lrs[0]), ("higher", self.lrs[-1])):
             if len(self.lrs) > 1 and (names := [each.name for each in tuned if each.lr == lr]):
-                yield f"At the grid's edge, {lr:g}: {', '.join(names)}. Try {edge} learning rates."
-        if tuned and not has_test and len(self.lrs) > 1:
+                yield f"At the grid's edge, {lr:g}: {' | '.join(names)}. Try {edge} rates."
+        if tuned and not self._has_test and len(self.lrs) > 1:
             yield "One score both tunes and tests, so scores flatter. The differences allow for it."
 
     @property

@@ -39,9 +39,13 @@ class Shape:
 
 
 def initial_weights(shape: Shape, run: Run) -> list[Tensor]:
-    """Normal draws that depend on the seed alone, times the gain after each activation."""
+    """Normal draws that depend on the seed alone, times the gain after each activation.
+
+    The last layer starts small, or the heavy tails of gated units would begin with a huge loss.
+    """
     generator = torch.Generator().manual_seed(run.seed)
     gains = [1.0, *[run.contestant.gain] * len(shape.hidden)]
+    gains[-1] /= shape.hidden[-1] ** 0.5
     return [
         torch.randn(size, generator=generator, dtype=torch.float32) * (gain / size[1] ** 0.5)
         for size, gain in zip(shape.matrices, gains, strict=True)

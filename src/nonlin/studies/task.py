@@ -65,7 +65,7 @@ class Task(ABC):
     guess: list[float] | None = None
     lrs: Sequence[float] = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
     seeds = 10
-    # Whether it trains in steps that a run may take a share of.
+    # Whether `Result.seconds` is for one step.
     has_steps = True
 
     @abstractmethod

@@ -1,0 +1,61 @@
+"""Dropping candidates that need no training."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from nonlin.activations.activation import Activation
+from nonlin.activations.registry import get
+from nonlin.studies.contestant import Contestant
+
+# Symmetric about zero, and off the round numbers where kinks lie.
+_POSITIVE = np.geomspace(0.0113, 6.07, 32)
+_PROBES = np.concatenate([-_POSITIVE[::-1], _POSITIVE])
+
+
+def candidate(text: str) -> Contestant:
+    activation = get(text)
+    return Contestant(text, activation, learned=tuple(activation.defaults))
+
+
+class Screen:
+    def __init__(self, known: Iterable[Contestant]) -> None:
+        self.dropped = Counter(dict.fromkeys(("duplicate", "constant", "linear", "non-finite"), 0))
+        self.seen = {fingerprint(each.activation) for each in known}
+
+    def admit(self, text: str) -> Contestant | None:
+        """None if it is dropped."""
+        found = candidate(text)
+        if reason := self._fault(found):
+            self.dropped[reason] += 1
+            return None
+        return found
+
+    def _fault(self, found: Contestant) -> str | None:
+        values = found.activation(_PROBES)
+        if not np.isfinite(values).all():
+            return "non-finite"
+        if np.ptp(values) <= 1e-9 * (1 + np.abs(values).max()):
+            return "constant"
+        if np.ptp(np.diff(values) / np.diff(_PROBES)) <= 1e-9 * np.ptp(values):
+            return "linear"
+        if (mark := fingerprint(found.activation)) in self.seen:
+            return "duplicate"
+        self.seen.add(mark)
+        try:
+            _ = found.gain
+        except ValueError:  # A pole between the probes.
+            return "non-finite"
+        return None
+
+
+def fingerprint(activation: Activation) -> str:
+    """The same for f(x), c·f(x) and f(-x), which symmetric weights and the gain make alike."""
+    # Moved from their starts, where x · σ(βx) would pass for SiLU.
+    moved = [(start or 0) + 0.137 * n for n, start in enumerate(activation.defaults.values(), 1)]
+    values = np.nan_to_num(activation(_PROBES, *moved), posinf=0, neginf=0)
+    scaled = np.rint(values / (np.abs(values).max() or 1) * 1e7).astype("<i8")
+    alike = [each.tobytes() for each in (scaled, -scaled, scaled[::-1], -scaled[::-1])]
+    return hashlib.sha256(min(alike)).hexdigest()[:20]

@@ -1,0 +1,80 @@
+"""What a search found."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nonlin.activations.module import ActivationModule
+from nonlin.display import Figure, Table
+from nonlin.studies import plots
+from nonlin.studies.contestant import Contestant
+from nonlin.studies.heats import BASELINES, Shortlist
+from nonlin.studies.intervals import Interval
+from nonlin.studies.report import Comparison
+from nonlin.studies.standing import Standing
+from nonlin.studies.task import Task
+
+
+class Search(Comparison):
+    """`formulas` has the finalists' text, best first. `winner` beat every baseline, or is None."""
+
+    title = "A search for activations"
+
+    def __init__(
+        self,
+        task: Task,
+        entered: Sequence[Contestant],
+        ranked: Sequence[Standing],
+        lrs: Sequence[float],
+        found: Shortlist,
+    ) -> None:
+        self.formulas = [each.name for each in ranked if each.name not in BASELINES]
+        pairs = [(formula, baseline) for formula in self.formulas for baseline in BASELINES]
+        super().__init__(task, entered, ranked, lrs, pairs)
+        self._entered = {each.name: each for each in entered}
+        self.dropped, self.semifinalists = found.dropped, len(found.semifinals)
+        # Every trained candidate's validation score in its heat, or None if it diverged.
+        self.candidates = {t: None if s is None else self._sign * s for t, s in found.heats.items()}
+        if not self._has_test:
+            self.warnings.append(
+                "The finals used fresh seeds, but the score that guided the search. For a test on "
+                "unseen data, have train return a dict with 'validation' and 'test'."
+            )
+
+    def module(self, formula: str | None = None) -> ActivationModule:
+        """A finalist, by default the best, with its parameters learned as they were here."""
+        return self._entered[formula or self.formulas[0]].module()
+
+    @property
+    def verdict(self) -> str:
+        if self.winner is None:
+            return "no detectable improvement on all of relu, gelu and silu"
+        return f"{self.winner} beats relu, gelu and silu"
+
+    def _wins(self, name: str, leads: dict[tuple[str, str], Interval]) -> bool:
+        return name in self.formulas and all(leads[name, each].low > 0 for each in BASELINES)
+
+    def _is_shown(self, pair: tuple[str, str]) -> bool:
+        return pair[0] == (self.winner or self.formulas[0])
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("formulas", "dropped", "semifinalists", "candidates")
+        return super().to_dict() | {name: getattr(self, name) for name in names}
+
+    def tables(self) -> list[Table]:
+        rows = [
+            *([f"dropped as {reason}", number] for reason, number in self.dropped.items()),
+            ["trained briefly", len(self.candidates)],
+            ["trained for longer", self.semifinalists],
+            ["judged on the test data", len(self.formulas)],
+        ]
+        note = "A beta is learned, one for each layer, from the value shown."
+        notes = [note] if any(self._entered[each].learned for each in self.formulas) else []
+        return [Table("Candidates", ["", ""], rows, notes), *super().tables()]
+
+    def figures(self) -> list[Figure]:
+        x = np.linspace(-4, 4, 401)
+        found = [self._entered[name] for name in self.ranking]
+        lines = {each.name: each.gain * each.activation(x) for each in found}
+        return [plots.shapes(x, lines), *super().figures()]
