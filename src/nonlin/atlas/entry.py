@@ -15,7 +15,8 @@ from nonlin.health import gain, moments
 METHOD = (
     "Mean output and gain, 1/√E[f(z)²], are for a standard normal input z. The largest slope is "
     f"that of |f′|. Bounds come from float64 samples, dense within ±{survey.NEAR} and thinning "
-    f"out to ±{survey.FAR:g}; jumps are sought within ±{survey.NEAR}."
+    f"out to ±{survey.FAR:g}; jumps are sought within ±{survey.NEAR}. Undefined means NaN in "
+    "float64, which an overflow can cause too."
 )
 _LONGEST_TEXT = 160
 
@@ -70,7 +71,7 @@ class Entry:
         if self.jumps and math.isfinite(self.largest_slope.value):
             slope += ", jumps apart"
         low, high = _number(self.minimum.value), _number(self.maximum.value)
-        no_moments = "none: the integral is undefined or does not settle"
+        no_moments = "not found: E[f(z)²] is undefined or does not settle"
         no_gain = no_moments if self.mean is None else "none: the output is 0"
         words = {
             "about": self.summary,

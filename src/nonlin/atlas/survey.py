@@ -46,11 +46,14 @@ def highest(f: Curve) -> Extreme:
     level = y >= _just_under(top)
     if level[0] or level[-1] or (level[1:] & level[:-1]).any():
         return _level_top(f, top, level)
-    best = sorted(set(map(_tidy, places[history[-1] >= top - 1e-9 * abs(top)])), key=_nearest)
+    tops = sorted(places[history[-1] >= top - 1e-9 * abs(top)], key=lambda x: _nearest(_tidy(x)))
+    best = list(map(_tidy, tops))
     if abs(best[0]) > 1e6:
         return Extreme(top, "far from 0")
     # Beside a jump or a gap, the bound is not the value at the place itself.
-    reached = math.isclose(f(np.array(best[:1]))[0], top, rel_tol=1e-4, abs_tol=1e-5)
+    heights = f(np.array([best[0], tops[0] - 1e-9, tops[0] + 1e-9]))
+    at, before, after = np.isclose(heights, top, rtol=1e-4, atol=1e-5)
+    reached = bool(at or (before and after and not np.isnan(heights[0])))
     return Extreme(_snapped(top), f"{'at' if reached else 'beside'} {_listed(best)}", reached)
 
 
