@@ -76,8 +76,10 @@ atlas.save("curves.html")
 """
 READING = (
     f"{METHOD} A feature much narrower than the samples' spacing, 1/256 where dense, can be "
-    "missed. Long constants are rounded to six digits. `ndtr` is the standard normal distribution "
-    "function Φ. A gated unit is shown as a function of one input, activation(a x) · (b x)."
+    "missed, and where a formula cancels, as `(1 - cos(x)) / x**2` does near 0, its rounding noise "
+    "can pass for a peak or a pole. Long constants are rounded to six digits. `ndtr` is the "
+    "standard normal distribution function Φ. "
+    "A gated unit is shown as a function of one input, activation(a x) · (b x)."
 )
 
 

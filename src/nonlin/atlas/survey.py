@@ -54,7 +54,7 @@ def highest(f: Curve) -> Extreme:
     heights = f(np.array([best[0], tops[0] - 1e-9, tops[0] + 1e-9]))
     at, before, after = np.isclose(heights, top, rtol=1e-4, atol=1e-5)
     reached = bool(at or (before and after and not np.isnan(heights[0])))
-    return Extreme(_snapped(top), f"{'at' if reached else 'beside'} {_listed(best)}", reached)
+    return Extreme(_snapped(f, top), f"{'at' if reached else 'beside'} {_listed(best)}", reached)
 
 
 def lowest(f: Curve) -> Extreme:
@@ -95,7 +95,8 @@ def _keeps_rising(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> n
     """Of heights at evenly spaced scales. Even a logarithm gains as much at each."""
     with np.errstate(invalid="ignore", over="ignore"):
         before, after = second - first, third - second
-        rises = (before > 0) & (after > before / 4) & (after > 1e-3 * np.abs(third).clip(min=1))
+        least = 1e-3 * np.abs(second).clip(min=1)
+        rises = (before > least) & (after > least) & (after > before / 4)
     return rises | (third == np.inf)
 
 
@@ -129,17 +130,18 @@ def _level_top(f: Curve, top: float, level: np.ndarray) -> Extreme:
     if not len(below):
         return Extreme(top, "everywhere", True)
 
-    def is_limit(index: int) -> bool:
+    def is_limit(last: int, inwards: int) -> bool:
         """Just before a limit is rounded to, the function is still very close to it."""
-        x = _GRID.take([index], mode="clip")
-        gap = top - f(x)[0]
-        return abs(x[0]) > 1e6 or 0 < gap <= 1e-11 * abs(top) + 1e-100
+        edge = _edge(lambda x: f(x) >= _just_under(top), last, last + inwards)
+        gap = top - f(np.array([edge + inwards * 1e-3 * max(abs(edge), 0.1)]))[0]
+        return abs(edge) > 1e6 or 0 < gap <= 1e-11 * abs(top) + 1e-100
 
-    left, right = level[0] and is_limit(below[0] + 2), level[-1] and is_limit(below[-1] - 2)
+    left = level[0] and is_limit(below[0] - 1, 1)
+    right = level[-1] and is_limit(below[-1] + 1, -1)
     start, end = _GRID[below[0]] if left else -FAR, _GRID[below[-1]] if right else FAR
     if plateau := _region(lambda x: (f(x) >= _just_under(top)) & (start <= x) & (x <= end)):
         return Extreme(top, f"for {plateau}".replace("for x =", "at x ="), True)
-    return Extreme(_snapped(top), f"as x → {'±∞' if left and right else '-∞' if left else '∞'}")
+    return Extreme(_snapped(f, top), f"as x → {'±∞' if left and right else '-∞' if left else '∞'}")
 
 
 def _just_under(top: float) -> float:
@@ -185,9 +187,10 @@ def _tidy(x: float) -> float:
     return round(float(x), 6) + 0.0
 
 
-def _snapped(value: float) -> float:
-    """A limit of 0 is only approached by the samples."""
-    return 0.0 if abs(value) < 1e-11 else value
+def _snapped(f: Curve, value: float) -> float:
+    """A bound of 0 is only approached by the samples."""
+    usual = np.nan_to_num(np.abs(f(np.array([-1.1, -0.6, 0.6, 1.1]))), posinf=0).max()
+    return 0.0 if abs(value) < 1e-11 * min(10 * usual, 1) else value
 
 
 def _nearest(x: float) -> tuple[float, float]:
