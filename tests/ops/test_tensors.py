@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 import nonlin
+from nonlin.measure.memory import allocated
 from support.catalogue import PLAIN_FORMULAS, gradient
 
 LAYOUTS = {
@@ -193,3 +194,9 @@ def test_numpy_in_place_refuses_a_read_only_array():
     with pytest.raises(ValueError, match=r"read-only|writ"):
         nonlin.relu(array, inplace=True)
     assert (array == -1).all()
+
+
+def test_the_torch_route_frees_each_intermediate_after_its_last_use():
+    activation = nonlin.get("t = x; " + "t = sin(t) * t + x; " * 50 + "t")
+    x = torch.ones(10_000, dtype=torch.float64)
+    assert allocated(lambda: activation(x)).peak <= 4 * x.nbytes

@@ -15,8 +15,9 @@ from nonlin.formula.graph import COMPARISONS, Node, variables, walk
 from nonlin.formula.primitives import PRIMITIVES, SELECTIONS
 from nonlin.kernels.preparation import prepare
 
-# An operation, the positions of its arguments, and its number if it is a constant.
-Step = tuple[str, tuple[int, ...], float | None]
+# An operation, the positions of its arguments, its number if it is a constant, and the positions
+# that no later step reads.
+Step = tuple[str, tuple[int, ...], float | None, tuple[int, ...]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 SIXTEEN_BIT = (torch.bfloat16, torch.float16)
@@ -64,8 +65,10 @@ def evaluate(key: str, values: Sequence[Any], dtype: torch.dtype | None) -> Tens
         is_wide = any(tensor.dtype == torch.float64 for tensor in tensors)
         working = torch.float64 if is_wide else torch.float32
     slots: list[Any] = [_as_tensor(value, first, working) for value in values]
-    for op, positions, number in _tape(key, narrow):
+    for op, positions, number, finished in _tape(key, narrow):
         args = [slots[position] for position in positions]
+        for position in finished:
+            slots[position] = None
         if op == "constant":
             slots.append(_held_by(working, number))
         elif op == "tensor":
@@ -123,7 +126,7 @@ def _record(formula: Formula, narrow: bool) -> tuple[Step, ...]:
             body = Node("spread", body, variable)
 
     slots = {variable: position for position, variable in enumerate(formula.variables)}
-    steps: list[Step] = []
+    steps: list[tuple[str, tuple[int, ...], float | None]] = []
 
     def place(node: Node) -> int:
         if node not in slots:
@@ -134,7 +137,8 @@ def _record(formula: Formula, narrow: bool) -> tuple[Step, ...]:
 
     for node in walk([body]):
         place(node)
-    return tuple(steps)
+    last_use = {position: step for step in steps for position in step[1]}
+    return tuple((*step, tuple(p for p in step[1] if last_use[p] is step)) for step in steps)
 
 
 def _are_numbers(nodes: Sequence[Node]) -> bool:
