@@ -50,7 +50,9 @@ from nonlin.activations.softmaxes import log_softmax, softmax
 from nonlin.formula import FormulaError
 
 if TYPE_CHECKING:
-    from nonlin.models import accelerate, restore
+    from nonlin.health import diagnose, gain, init_, monitor
+    from nonlin.models import accelerate, restore, swap
+    from nonlin.studies import compare, search
 
 # The tools for whole models are loaded at first use, which keeps `import nonlin` quick.
 _TOOLS = {
@@ -79,8 +81,11 @@ __all__ = [
     "bilinear",
     "celu",
     "clamped_swiglu",
+    "compare",
+    "diagnose",
     "dropout",
     "elu",
+    "gain",
     "geglu",
     "gelu",
     "gelu_10",
@@ -93,6 +98,7 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "identity",
+    "init_",
     "laplace",
     "layer_norm",
     "leaky_relu",
@@ -100,6 +106,7 @@ __all__ = [
     "logsigmoid",
     "maxout",
     "mish",
+    "monitor",
     "names",
     "nn",
     "prelu",
@@ -111,6 +118,7 @@ __all__ = [
     "restore",
     "rms_norm",
     "rrelu",
+    "search",
     "selu",
     "sigmoid",
     "silu",
@@ -125,6 +133,7 @@ __all__ = [
     "squareplus",
     "step",
     "stochastic_gate",
+    "swap",
     "swiglu",
     "swish",
     "tanh",

@@ -118,8 +118,8 @@ def test_recomputing_dropout_gives_the_gradients_of_storing_it():
         expected = results(model, x)
     assert_same(results(model, x), expected, tolerance=0)
     # Five pre-activations. The input, the output, and what each of three norms was given.
-    # And the weight and bias of the two norms whose results are recomputed.
-    weights = 2 * 2 * x.shape[-1] * 4
+    # And a copy of the weight of the two norms whose results are recomputed.
+    weights = 2 * WIDTH * 4
     assert held(model, x) == pytest.approx(5 * HIDDEN_BYTES + 5 * OUTPUT_BYTES + weights, abs=200)
 
 
