@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 from collections.abc import Callable
 from statistics import NormalDist
+from typing import Any
 
 import torch
 from torch import nn
@@ -114,7 +115,7 @@ def _hidden_memory(runner: Runner) -> int:
 def _targets() -> list[Target]:
     speed = ratio("eager", "nonlin")
     sparse = {"tokens": _TOKENS, "% active": _SPARSE}
-    goals = [
+    goals: list[tuple[str, dict[str, Any], float, float]] = [
         (f"{_SPARSE}% active", sparse, 1.6, 2.2),
         (f"{_HALF}% active", {"tokens": _TOKENS, "% active": _HALF}, 0.95, 0.95),
         (_ENCODER, {"work": _ENCODER}, 1.3, 1.6),

@@ -4,12 +4,14 @@ They take the few steps that lead to the last projection. Any other use gets the
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nonlin.activations.random import dropout
 from nonlin.models.gate import Pending
 from nonlin.ops.sparse import Hidden, Weights
 
@@ -83,8 +85,14 @@ class Sparse(Skipped):
     def _dropped(self, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         if p == 0 or (not training and 0 < p <= 1):
             return self
-        hidden = self._hidden.dropped(p) if self._drops and not inplace else None
-        return self._then(hidden, lambda dense: functional.dropout(dense, p, training, inplace))
+        if not (self._drops and training):
+            return functional.dropout(self.computed(), p, training, inplace)
+        hidden, step = self._hidden.dropped(p), partial(dropout, p=p, inplace=inplace)
+        if not inplace or hidden is None or not self.is_untouched:
+            return self._then(hidden, step)
+        earlier = self._compute
+        self._hidden, self._compute = hidden, lambda: step(earlier())
+        return self
 
     def _projected(self, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         output = self._hidden.projected(Weights(weight, bias)) if self.is_untouched else None

@@ -148,6 +148,8 @@ def _plan_skipping(place: Place) -> None:
         drops = children[dropout].patch is not None
     else:
         drops = isinstance(place.patch, Block) and "dropout" in place.patch.functions
+        if "dropout" not in functions_called(module, dropout=True):  # It has no rate to pass.
+            block = replace(block, dropout=None)
     reason = "skips silent units on the CPU, when few are active"
     _extend(place, f"sparse {name_of(formula)}", reason, skipping=Skipping(block, formula, drops))
 

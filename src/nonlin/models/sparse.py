@@ -134,8 +134,8 @@ class _Run(TorchFunctionMode):
         silent = silent_range(formula)
         if source is None or silent is None or not self._is_own_call():
             return None
-        features = source[0].shape[-1]
-        if not (sparse.is_large(x, features) and sparse.seems_sparse(x, features, silent)):
+        input, _ = source
+        if not (sparse.is_large(x, input) and sparse.seems_sparse(x, input.shape[-1], silent)):
             return None
         is_unchanged = formula_of(original) is formula
         return sparse.activated(formula, (), silent, x, *source) if is_unchanged else None

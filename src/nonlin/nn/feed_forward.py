@@ -1,6 +1,6 @@
 """A transformer's feed-forward block that keeps only its input and pre-activations."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,26 +8,23 @@ from torch.utils.checkpoint import checkpoint
 
 from nonlin.activations.activation import Activation
 from nonlin.activations.module import ActivationModule
+from nonlin.activations.rectifiers import relu
 from nonlin.activations.registry import get
 from nonlin.formula import Formula
 from nonlin.formula.formula import X
 from nonlin.formula.graph import Node
 from nonlin.formula.silence import silent_range
 from nonlin.nn.random import Dropout
+from nonlin.nn.standard import ReLU
 from nonlin.ops import pointwise, sparse, uses_kernel
 from nonlin.ops.guard import is_watched
 from nonlin.ops.noise import draw_seeds, dropped
 from nonlin.ops.recompute import release
 
 _RELU = Formula([X], [Node("relu", X)])
-
-
-class _Bound(NamedTuple):
-    """What lies between the projections: a formula, its parameters' values, a rate of dropout."""
-
-    formula: Formula
-    values: list[Any]
-    rate: float
+_RELU2 = Formula([X], [_RELU.body**2])
+# Below this many hidden values, a kernel and recomputation cost more than two of torch's passes.
+_FEW_VALUES = 2**16
 
 
 class FeedForward(nn.Module):
@@ -81,37 +78,31 @@ class FeedForward(nn.Module):
         return torch.cat(results).view(*input.shape[:-1], results[0].shape[-1])
 
     def _block(self, input: Tensor) -> Tensor:
-        gate = self.gate
-        before = self.up(input) if gate is None else gate(input)
-        bound = self._bound(before) if uses_kernel(before) else None
-        if bound is not None and (output := self._sparsely(input, before, bound)) is not None:
-            return output
-        if gate is None and bound is not None and bound.formula is _RELU and not bound.rate:
-            return self.down(torch.relu(before))  # It is as quick, and keeps only its output.
+        layers: Any = self._modules  # Attributes take a twentieth of one token's time to look up.
+        gate = layers.get("gate")
+        before = (layers["up"] if gate is None else gate)(input)
+        bound = _bound(layers, before)
+        if bound is not None:
+            if sparse.is_large(before, input):
+                output = self._sparsely(input, before, *bound)
+                if output is not None:
+                    return output
+            if _is_left_to_torch(*bound, before, gate is not None):
+                hidden = torch.relu(before) if bound[0] is _RELU else torch.relu(before) ** 2
+                return layers["down"](hidden if gate is None else hidden * layers["up"](input))
         factors = [before] if gate is None else [before, self.up(input)]
         if not uses_kernel(*factors):
             return self.down(self._step_by_step(*factors))
-        hidden = self._step_by_step(*factors) if bound is None else _fused(bound, *factors)
+        hidden = self._step_by_step(*factors) if bound is None else _fused(*bound, *factors)
         output = self.down(hidden)
         if output.requires_grad:
             release(output, factors)
         return output
 
-    def _bound(self, before: Tensor) -> _Bound | None:
-        """None if the activation or the dropout has to be called as a module."""
-        activation, dropout = self._modules.get("activation"), self._modules.get("dropout")
-        if not isinstance(activation, ActivationModule) or type(dropout) is not Dropout:
-            return None
-        if dropout.p == 1 or is_watched(activation) or is_watched(dropout):
-            return None
-        bound = activation.bound(before)
-        return bound and _Bound(*bound, float(dropout.p) if dropout.training else 0.0)
-
-    def _sparsely(self, input: Tensor, before: Tensor, bound: _Bound) -> Tensor | None:
+    def _sparsely(
+        self, input: Tensor, before: Tensor, formula: Formula, values: list[Any], rate: float
+    ) -> Tensor | None:
         """The output from the active units alone, or None if that would not be right or quick."""
-        formula, values, rate = bound
-        if not isinstance(input, Tensor) or not sparse.is_large(before, input.shape[-1]):
-            return None
         silent = silent_range(formula, values)
         if silent is None or not sparse.seems_sparse(before, input.shape[-1], silent):
             return None
@@ -123,7 +114,7 @@ class FeedForward(nn.Module):
         if hidden and up:
             hidden = hidden.times(input, *up)
         hidden = hidden and hidden.dropped(rate)
-        return hidden and hidden.projected(down)
+        return None if hidden is None else hidden.projected(down)
 
     def _step_by_step(self, before: Tensor, up: Tensor | None = None) -> Tensor:
         hidden = self.activation(before)
@@ -133,8 +124,36 @@ class FeedForward(nn.Module):
         return "" if self.chunk is None else f"chunk={self.chunk}"
 
 
-def _fused(bound: _Bound, before: Tensor, *up: Tensor) -> Tensor:
-    formula, values, rate = bound
+def _bound(layers: Any, before: Tensor) -> tuple[Formula, list[Any], float] | None:
+    """The activation's formula, its values and the rate of dropout, unless they must be called."""
+    activation, dropout = layers.get("activation"), layers.get("dropout")
+    if activation is None or type(dropout) is not Dropout or not uses_kernel():
+        return None
+    if (
+        type(before) is not Tensor
+        or dropout.p == 1
+        or is_watched(activation)
+        or is_watched(dropout)
+    ):
+        return None
+    rate, kind = float(dropout.p) if dropout.training else 0.0, type(activation)
+    if kind in (nn.ReLU, ReLU) or (kind is ActivationModule and activation.activation is relu):
+        return _RELU, [], rate
+    is_ours = isinstance(activation, ActivationModule) and uses_kernel(before)
+    bound = activation.bound(before) if is_ours else None
+    return None if bound is None else (bound[0], bound[1], rate)
+
+
+def _is_left_to_torch(
+    formula: Formula, values: list[Any], rate: float, before: Tensor, gated: bool
+) -> bool:
+    """At any size, torch's ReLU alone is as quick as a kernel and keeps no more."""
+    if rate or values or (formula is not _RELU and formula is not _RELU2):
+        return False
+    return (formula is _RELU and not gated) or before.numel() < _FEW_VALUES
+
+
+def _fused(formula: Formula, values: list[Any], rate: float, before: Tensor, *up: Tensor) -> Tensor:
     if up:
         formula, values = formula.gated(), [*values, *up]
     if rate:

@@ -133,7 +133,7 @@ def _per_token(work: Worker, lanes: int, transposed: bool) -> None:
         p.turn_to(band.index, strip)
         p.pack()
         with p.each_token(first, stop, writes=True) as row:
-            with b.loop(*p.entries, carried=p.load(row)) as entry:
+            with b.loop(p.entries[0], p.entries[1], carried=p.load(row)) as entry:
                 value = p.value(entry.index)
                 terms = zip(p.load(p.panel_row(entry.index)), entry.carried, strict=True)
                 entry.carried = [b.intrinsic("fma", value, *each) for each in terms]

@@ -42,7 +42,7 @@ def _multiply(kernel: str, pattern: Pattern, values: Tensor, rows: Tensor, weigh
     features, band = weight.shape[1], band_of(units)
     length, segments = positions.numel(), tokens * -(-units // band)
     found = [(each.shape, each.dtype) for each in (starts, positions, values, rows, weight)]
-    expected = [((segments + 1,), torch.int64), ((length,), torch.int32)]
+    expected: list[object] = [((segments + 1,), torch.int64), ((length,), torch.int32)]
     expected += [(s, torch.float32) for s in ((length,), (tokens, features), (units, features))]
     if found != expected:
         raise RuntimeError(f"A sparse product expected tensors of {expected}, but got {found}.")

@@ -14,6 +14,7 @@ from nonlin.kernels import sparse as kernels
 from nonlin.ops import noise
 from nonlin.ops.elementwise import pointwise
 from nonlin.ops.guard import is_watched, records
+from nonlin.ops.observing import is_observed
 from nonlin.ops.sparse.projections import are_served, from_entries, to_entries
 
 _GIVEN = Node("input", value="noise")
@@ -37,15 +38,18 @@ def is_plain_linear(module: object) -> bool:
     return type(module) is nn.Linear and not is_watched(module)
 
 
-def is_large(before: Tensor, features: int) -> bool:
-    """Whether the projection from `features` that gave this is worth a look at its density."""
-    return before.numel() * features >= kernels.LEAST_WORK
+def is_large(before: Tensor, input: object) -> bool:
+    """Whether the projection of `input` that gave `before` is worth a look at its density."""
+    if not isinstance(input, Tensor) or input.is_nested or not input.ndim:
+        return False
+    return before.numel() * input.shape[-1] >= kernels.LEAST_WORK
 
 
 def seems_sparse(before: Tensor, features: int, silent: Range) -> bool:
     """Whether a few rows of a large projection's result are sparse enough to gain."""
     return (
         are_served(before)
+        and not is_observed()
         and before.is_contiguous()
         and kernels.sampled_density(before, *silent) < _greatest_density(before, features)
     )
