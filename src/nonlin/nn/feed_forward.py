@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nonlin.activations.activation import Activation
 from nonlin.activations.module import ActivationModule
-from nonlin.activations.rectifiers import relu
+from nonlin.activations.rectifiers import relu, relu2
 from nonlin.activations.registry import get
 from nonlin.formula import Formula
 from nonlin.formula.formula import X
@@ -24,7 +24,7 @@ from nonlin.ops.recompute import release
 _RELU = Formula([X], [Node("relu", X)])
 _RELU2 = Formula([X], [_RELU.body**2])
 # Below this many hidden values, a kernel and recomputation cost more than two of torch's passes.
-_FEW_VALUES = 2**16
+_FEW_VALUES = 2**17
 
 
 class FeedForward(nn.Module):
@@ -137,8 +137,9 @@ def _bound(layers: Any, before: Tensor) -> tuple[Formula, list[Any], float] | No
     ):
         return None
     rate, kind = float(dropout.p) if dropout.training else 0.0, type(activation)
-    if kind in (nn.ReLU, ReLU) or (kind is ActivationModule and activation.activation is relu):
-        return _RELU, [], rate
+    function = activation.activation if kind is ActivationModule else None
+    if function is relu or function is relu2 or kind in (nn.ReLU, ReLU):
+        return _RELU2 if function is relu2 else _RELU, [], rate
     is_ours = isinstance(activation, ActivationModule) and uses_kernel(before)
     bound = activation.bound(before) if is_ours else None
     return None if bound is None else (bound[0], bound[1], rate)
