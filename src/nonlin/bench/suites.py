@@ -5,6 +5,7 @@ from nonlin.bench.contenders import against_eager, against_peers, against_static
 from nonlin.bench.feed_forward import FEATURES, TOKENS, feed_forward_cases
 from nonlin.bench.gpu import GPU
 from nonlin.bench.grid import BOTH_PASSES, FORWARD, Grid
+from nonlin.bench.health import HEALTH
 from nonlin.bench.inputs import CHANNELS, IMAGE_BATCH, IMAGE_WIDTH, LARGE, MEDIUM, SMALL
 from nonlin.bench.models import model_cases, model_targets
 from nonlin.bench.sparse import SPARSE
@@ -207,6 +208,7 @@ _SUITES = (
         baseline=None,
     ),
     SPARSE,
+    HEALTH,
     STUDIES,
     GPU,
 )

@@ -7,11 +7,15 @@ import typer
 
 from nonlin.cli.accelerate import accelerate
 from nonlin.cli.bench import bench
+from nonlin.cli.compare import compare
+from nonlin.cli.diagnose import diagnose
 from nonlin.cli.output import with_plain_errors
+from nonlin.cli.search import search
+from nonlin.cli.show import show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (accelerate, bench):
+for command in (accelerate, diagnose, compare, search, show, bench):
     app.command()(with_plain_errors(command))
 
 

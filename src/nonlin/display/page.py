@@ -20,11 +20,13 @@ p { margin: 0.5rem 0 0; opacity: 0.75; }
 """
 
 
-def fragment(tables: Sequence[Table], figures: Sequence[Figure] = ()) -> str:
-    return "\n".join([*map(_figure, figures), *map(_table, tables)])
+def fragment(tables: Sequence[Table], figures: Sequence[Figure] = (), lead: int = 0) -> str:
+    """The first `lead` tables, then the figures, then the other tables."""
+    grids = list(map(_table, tables))
+    return "\n".join([*grids[:lead], *map(_figure, figures), *grids[lead:]])
 
 
-def page(title: str, tables: Sequence[Table], figures: Sequence[Figure] = ()) -> str:
+def page(title: str, tables: Sequence[Table], figures: Sequence[Figure] = (), lead: int = 0) -> str:
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -35,7 +37,7 @@ def page(title: str, tables: Sequence[Table], figures: Sequence[Figure] = ()) ->
 </head>
 <body>
 <h1>{escape(title)}</h1>
-{fragment(tables, figures)}
+{fragment(tables, figures, lead)}
 </body>
 </html>
 """

@@ -21,6 +21,7 @@ class Report(ABC):
     """
 
     title = "nonlin"
+    tables_before_figures = 0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -36,7 +37,7 @@ class Report(ABC):
         """What a person reads."""
 
     def figures(self) -> list[Figure]:
-        """Plots for the HTML page and for notebooks, where they come before the tables."""
+        """Plots for the HTML page and for notebooks, after `tables_before_figures` tables."""
         return []
 
     def to_json(self) -> str:
@@ -46,7 +47,7 @@ class Report(ABC):
 
     def to_html(self) -> str:
         """One self-contained page."""
-        return page(self.title, self.tables(), self.figures())
+        return page(self.title, self.tables(), self.figures(), self.tables_before_figures)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the HTML page, or JSON if the name ends in `.json`."""
@@ -65,4 +66,4 @@ class Report(ABC):
         return renderable(self.tables())
 
     def _repr_html_(self) -> str:
-        return fragment(self.tables(), self.figures())
+        return fragment(self.tables(), self.figures(), self.tables_before_figures)

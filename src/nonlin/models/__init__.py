@@ -2,5 +2,6 @@
 
 from nonlin.models.acceleration import accelerate, restore
 from nonlin.models.report import AccelerationReport
+from nonlin.models.swap import SwapReport, swap
 
-__all__ = ["AccelerationReport", "accelerate", "restore"]
+__all__ = ["AccelerationReport", "SwapReport", "accelerate", "restore", "swap"]

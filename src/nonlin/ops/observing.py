@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import Variable
 from torch.compiler import is_compiling
 
 from nonlin.formula import Formula
@@ -44,3 +45,8 @@ def show(
         return latest(formula, values, inplace, run)
     finally:
         _current.reset(token)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call this when the running backward pass has ended, as DDP does."""
+    Variable._execution_engine.queue_callback(callback)

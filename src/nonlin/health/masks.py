@@ -1,0 +1,65 @@
+"""Which positions are padding, read from the arguments that each module is called with."""
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# In torch's masks True or -inf is padding. In the others a 1 is a token.
+_PADDING = ("src_key_padding_mask", "tgt_key_padding_mask", "key_padding_mask", "padding_mask")
+_OWN = ("attention_mask", *_PADDING)
+# A decoder gets its encoder's mask under these names. Without one of its own it has no padding.
+_FOREIGN = ("encoder_attention_mask", "memory_key_padding_mask")
+_NAMES = frozenset({*_OWN, *_FOREIGN})
+
+
+class Mask(NamedTuple):
+    # (batch, tokens), and True for a real token.
+    keep: Tensor
+    batch_first: bool
+
+    def fitted(self, x: Tensor, dim: int) -> Tensor | None:
+        """In the shape of x without its dimension of units, or None if it is not x's mask."""
+        others = tuple(length for axis, length in enumerate(x.shape) if axis != dim)
+        either = (self.keep, self.keep.T) if self.batch_first else (self.keep.T, self.keep)
+        for keep in (*either, either[0].flatten()):
+            if keep.shape == others:
+                return keep
+        return None
+
+
+def mask_within(module: nn.Module, args: Any, kwargs: Any, outer: Mask | None) -> Mask | None:
+    """The mask that holds while this call of the module runs."""
+    places = _places(type(module))
+    if not places and _NAMES.isdisjoint(kwargs):
+        return outer
+    given = {name: args[index] for name, index in places if index < len(args)} | kwargs
+    for name in _OWN:
+        mask = given.get(name)
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            is_additive = mask.is_floating_point() and bool((mask < 0).any())
+            keep = mask == 0 if name in _PADDING or is_additive else mask != 0
+            return None if bool(keep.all()) else Mask(keep, _is_batch_first(module))
+    is_decoder = any(getattr(given.get(name), "ndim", 0) == 2 for name in _FOREIGN)
+    return None if is_decoder else outer
+
+
+def without_padding(gradient: Tensor, mask: Mask | None) -> Tensor:
+    keep = mask.fitted(gradient, gradient.ndim - 1) if mask and gradient.ndim == 3 else None
+    return gradient if keep is None else gradient * keep[..., None].to(gradient.device, torch.bool)
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(cls: type[nn.Module]) -> list[tuple[str, int]]:
+    try:
+        names = list(inspect.signature(cls.forward).parameters)[1:]
+    except (TypeError, ValueError, AttributeError):
+        return []
+    return [(name, index) for index, name in enumerate(names) if name in _NAMES]
+
+
+def _is_batch_first(module: nn.Module) -> bool:
+    attention = (each for each in module.modules() if isinstance(each, nn.MultiheadAttention))
+    return next((each.batch_first for each in attention), True)

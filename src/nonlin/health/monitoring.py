@@ -1,0 +1,203 @@
+"""`monitor`: the diagnosis from inside a training loop."""
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from nonlin.health.findings import Finding, Thresholds
+from nonlin.health.report import NOT_ENOUGH_DATA, Diagnosis
+from nonlin.health.walker import Hook
+from nonlin.health.watcher import Record, Watcher
+from nonlin.models.acceleration import _require_module
+from nonlin.models.runner import _float_tensors
+from nonlin.ops.observing import after_backward
+
+# Gets a name, a value and the step, as TensorBoard's `add_scalar` does.
+Log = Callable[[str, float, int], object]
+
+EVERY = 100
+_SCALARS = (
+    *("input_mean", "input_std", "firing_rate", "silent", "dead", "dormant", "saturation"),
+    *("output_rms", "gradient_norm"),
+)
+# Units have begun to die when their share is this far above the lowest that it has been.
+_RISE = 0.1
+
+
+class HealthWarning(UserWarning):
+    """A monitored model has a new finding."""
+
+
+class Monitor:
+    """Watches a model until `close`, or the end of a `with` block. `monitor` makes one."""
+
+    def __init__(
+        self, model: nn.Module, every: int, log: Log | None, limits: Thresholds, all_ranks: bool
+    ) -> None:
+        # How many steps have begun. The first is step 0.
+        self.steps = 0
+        # Each finding as it was first seen, with its step.
+        self.findings: list[Finding] = []
+        # For each layer whose units are dying, the checked step at which that first showed.
+        self.dying_since: dict[str, int] = {}
+        self._every, self._log, self._limits, self._all_ranks = every, log, limits, all_ranks
+        self._watcher = Watcher(model)
+        self._report = Diagnosis.of(Record(), limits, ["No step has been checked yet."])
+        self._fewest_dead: dict[str, float] = {}
+        self._check: ExitStack | None = None
+        self._checked_step = 0
+        self._is_in_forward = self._is_queued = False
+        before, after = self._before, self._after
+        if "torch._dynamo" in sys.modules:
+            before, after = torch.compiler.disable(before), torch.compiler.disable(after)
+        self._handles = [
+            model.register_forward_pre_hook(Hook(before), with_kwargs=True),
+            model.register_forward_hook(Hook(after), always_call=True),
+        ]
+
+    def report(self) -> Diagnosis:
+        """The diagnosis of the latest checked step."""
+        return self._report
+
+    def close(self) -> None:
+        """Take the hooks off the model."""
+        self._end_check()
+        for handle in self._handles:
+            handle.remove()
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._is_in_forward:  # The last one was interrupted.
+            self._end_check()
+        if not model.training or not torch.is_grad_enabled() or model is not self._watcher.model:
+            return
+        step, self.steps = self.steps, self.steps + 1
+        if step % self._every:
+            return
+        if self._check is not None:  # No backward came, or it is still to come.
+            self._conclude()
+        self._check, self._checked_step = ExitStack(), step
+        self._watcher.paths = {module: path for path, module in model.named_modules()}
+        self._check.enter_context(self._watcher.hooked(model))
+        self._is_in_forward = True
+        self._watcher.begin(model, args, kwargs)
+
+    def _after(self, model: nn.Module, args: Any, output: Any) -> None:
+        if not self._is_in_forward:
+            return
+        self._is_in_forward = False
+        if output is None:  # The forward raised an exception.
+            self._end_check()
+            return
+        self._watcher.end(model, output)
+        self._watcher.edges = []
+        ends = [each for each in _float_tensors(output) if each.grad_fn is not None]
+        for each in ends:
+            each.register_hook(self._on_backward)
+        if not ends:
+            self._conclude()
+
+    def _on_backward(self, gradient: Tensor) -> None:
+        if self._check is not None and not self._is_queued:
+            self._is_queued = True
+            after_backward(self._conclude)
+
+    def _end_check(self) -> None:
+        if self._check is not None:
+            self._check.close()
+        self._check, self._is_in_forward, self._is_queued = None, False, False
+
+    def _conclude(self) -> None:
+        self._end_check()
+        step = self._checked_step
+        report = Diagnosis.of(self._gathered(), self._limits)
+        # Small batches add up over several checks.
+        if report.verdict != NOT_ENOUGH_DATA:
+            self._watcher.record = Record()
+        self._note_dying(report, step)
+        self._report = replace(report, findings=self._dated(report.findings, step))
+        if self._log is not None:
+            for layer in report.layers:
+                for name in _SCALARS:
+                    if (value := getattr(layer, name)) is not None:
+                        self._log(f"{name}/{layer.name}", value, step)
+
+    def _gathered(self) -> Record:
+        own = self._watcher.record
+        if not (self._all_ranks and distributed.is_available() and distributed.is_initialized()):
+            return own
+        for site in own.sites.values():
+            site.fold()
+        records: list[Any] = [None] * distributed.get_world_size()
+        distributed.all_gather_object(records, own)
+        total = Record()
+        for record in records:
+            total.merge(record)
+        return total
+
+    def _note_dying(self, report: Diagnosis, step: int) -> None:
+        for layer in report.layers:
+            if layer.enough_data and layer.dead is not None:
+                fewest = min(self._fewest_dead.get(layer.name, 1.0), layer.dead)
+                self._fewest_dead[layer.name] = fewest
+                if layer.dead > fewest + _RISE:
+                    self.dying_since.setdefault(layer.name, step)
+                else:
+                    self.dying_since.pop(layer.name, None)
+
+    def _dated(self, findings: list[Finding], step: int) -> list[Finding]:
+        known = {(each.kind, each.layer): each for each in self.findings}
+        dated, announced = [], set()
+        for finding in findings:
+            if earlier := known.get((finding.kind, finding.layer)):
+                dated.append(replace(finding, step=earlier.step))
+                continue
+            finding = replace(finding, step=step)
+            if finding.kind == "dead_units" and finding.layer in self.dying_since:
+                remedy = f"{finding.remedy}  # and start again at a lower learning rate"
+                finding = replace(finding, step=self.dying_since[finding.layer], remedy=remedy)
+            dated.append(finding)
+            if finding.severity != "info":
+                self.findings.append(finding)
+                if finding.kind not in announced:
+                    announced.add(finding.kind)
+                    warnings.warn(str(finding), HealthWarning, stacklevel=2)
+        return dated
+
+
+def monitor(
+    model: nn.Module,
+    every: int = EVERY,
+    log: Log | None = None,
+    *,
+    thresholds: Thresholds | Mapping[str, float] | None = None,
+    all_ranks: bool = True,
+) -> Monitor:
+    """Diagnose a model as it trains, from its own forward and backward passes.
+
+    A step is a call of the model in training mode with gradients. Each new finding is a
+    `HealthWarning`.
+
+    Args:
+        every: Check the first step, and then one in this many.
+        log: Called with each scalar's name, its value and the step, as in `writer.add_scalar`.
+        thresholds: Any of the fields of `Thresholds`.
+        all_ranks: With a process group, pool the figures. Every rank then needs its monitor.
+    """
+    _require_module(model, "monitor")
+    if not isinstance(every, int) or every < 1:
+        raise ValueError(f"every must be a positive integer, but got {every!r}.")
+    if log is not None and not callable(log):
+        raise TypeError("log must be a function of name, value and step: pass writer.add_scalar.")
+    return Monitor(model, every, log, Thresholds.of(thresholds), all_ranks)

@@ -1,0 +1,80 @@
+"""What is taken from an activation's input: each unit's largest value, and a sample of rows."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+SAMPLE_ELEMENTS = 2**15
+_LEAST_ROWS, _POSITIONS = 32, 16
+# The positions of one image are far from independent, so it counts as this many samples at most.
+_WORTH_OF_AN_IMAGE = 4
+
+
+class Sample(NamedTuple):
+    # Each is (rows, positions, units). Rows differ only by their data: they are tokens, or whole
+    # images at the same few positions.
+    x: Tensor
+    parameters: list[Tensor]
+    peak: Tensor
+    # How many values each unit had, and for how many independent ones they count.
+    count: int  # type: ignore[assignment]
+    worth: int
+
+
+def take(x: Tensor, parameters: Sequence[Any], dim: int, keep: Tensor | None) -> Sample | None:
+    """`dim` holds the units, and `keep` has the shape of the other dimensions."""
+    x = x.detach()
+    count = x.numel() // x.shape[dim]
+    is_image = dim == 1 and x.ndim > 2 and keep is None
+    kept = None if keep is None else keep.flatten().nonzero()[:, 0].to(x.device)
+    if kept is not None and not (count := len(kept)):
+        return None
+
+    def rows(tensor: Tensor) -> Tensor:
+        if is_image:
+            flat = tensor.flatten(2)
+            chosen = _spread(_spread(flat, 2, _POSITIONS), 0, _rows_of(_POSITIONS * x.shape[1]))
+            return chosen.transpose(1, 2)
+        return _spread(tensor, 0, _rows_of(x.shape[dim]))[:, None]
+
+    def arranged(tensor: Tensor) -> Tensor:
+        if is_image:
+            return tensor
+        flat = tensor.movedim(dim, -1).reshape(-1, x.shape[dim])
+        return flat if kept is None else flat.index_select(0, kept)
+
+    values = arranged(x)
+    peak = values.flatten(2).amax(2).amax(0) if is_image else values.amax(0)
+    spread_out = [
+        torch.as_tensor(each, device=x.device).detach().expand_as(x) for each in parameters
+    ]
+    worth = min(count, _WORTH_OF_AN_IMAGE * len(x)) if is_image else count
+    copies = [_copy(rows(each)) for each in (values, *map(arranged, spread_out))]
+    return Sample(copies[0], copies[1:], _copy(peak), count, worth)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _rows_of(width: int) -> int:
+    return max(_LEAST_ROWS, SAMPLE_ELEMENTS // width)
+
+
+def _spread(tensor: Tensor, dim: int, most: int) -> Tensor:
+    length = tensor.shape[dim]
+    if length <= most:
+        return tensor
+    return tensor.index_select(dim, _scattered(length, most).to(tensor.device))
+
+
+@functools.lru_cache(maxsize=64)
+def _scattered(length: int, count: int) -> Tensor:
+    """One from each of `count` stretches, at offsets that follow no row or sequence length."""
+    steps = torch.arange(count, dtype=torch.float64, device="cpu")
+    offsets = (steps * (math.sqrt(5) - 1) / 2 + 0.5) % 1
+    return ((steps + offsets) * (length / count)).long()

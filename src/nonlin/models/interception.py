@@ -1,0 +1,137 @@
+"""Catching each activation that is called as a function or a method, torch's or nonlin's."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from nonlin.activations.saturating import sigmoid
+from nonlin.formula import Capture, Formula, capture
+from nonlin.formula.formula import UP
+from nonlin.formula.graph import ONE, substitute
+from nonlin.ops.observing import observed_by
+
+# These are activations only in some places.
+AMBIGUOUS = frozenset({"clamp", "clamp_min", "clip", "sin"})
+_FUNCTIONS = AMBIGUOUS | {
+    *("celu", "elu", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh"),
+    *("leaky_relu", "log_sigmoid", "mish", "prelu", "relu", "relu6", "rrelu", "selu", "sigmoid"),
+    *("silu", "softplus", "softshrink", "softsign", "special_expit", "tanh", "tanhshrink"),
+    "threshold",
+}
+
+
+class Call(NamedTuple):
+    """`formula` of `x` and `parameters`, times `up` if that is given."""
+
+    formula: Formula
+    x: Tensor
+    parameters: Sequence[Any]
+    inplace: bool
+    # The name of torch's function, if it is one of those.
+    function: str | None = None
+    up: Tensor | None = None
+
+
+class Interceptor(TorchFunctionMode):
+    """While it is `listening`, `activation` gets each activation and `operation` sees the rest."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Above zero, everything passes unseen.
+        self.deaf = 0
+
+    def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def operation(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+        """Another of torch's functions has run."""
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with self, observed_by(self._formula):
+            yield
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.deaf:
+            return func(*args, **kwargs)
+        self.deaf += 1
+        try:
+            name = getattr(func, "__name__", "").strip("_")
+            if name in _FUNCTIONS and (call := _read(func, name, args, kwargs)):
+                return self.activation(call, lambda: func(*args, **kwargs))
+            result = func(*args, **kwargs)
+            for each in result if type(result) is tuple else (result,):
+                if isinstance(each, Tensor):
+                    self.operation(name, args, kwargs, each)
+            return result
+        finally:
+            self.deaf -= 1
+
+    def _formula(
+        self, formula: Formula, values: Sequence[Any], inplace: bool, run: Callable[[], Tensor]
+    ) -> Tensor:
+        self.deaf += 1
+        try:
+            alone = _without_product(formula) if self.deaf == 1 else None
+            if alone is None or not is_signal(values[0]):
+                return run()
+            x, *rest = values
+            up = None if alone is formula else rest.pop()
+            return self.activation(Call(alone, x, rest, inplace, up=up), run)
+        finally:
+            self.deaf -= 1
+
+
+def is_signal(value: object) -> bool:
+    """Whether this is an ordinary tensor of real numbers, and no weight."""
+    return (
+        type(value) is Tensor
+        and value.is_floating_point()
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _without_product(formula: Formula) -> Formula | None:
+    """The activation in a formula, or None if it is none, as dropout and maxout are not."""
+    inputs = [variable for variable in formula.variables if variable.op == "input"]
+    if formula.noise is not None or formula.reduces or inputs[1:] not in ([], [UP]):
+        return None
+    if len(inputs) == 1:
+        return formula
+    body = formula.body
+    is_product = body.op == "mul" and body.args[1] is UP
+    alone = body.args[0] if is_product else substitute(body, {UP: ONE})
+    return Formula(formula.variables[:-1], [alone])
+
+
+def _read(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Call | None:
+    kwargs = dict(kwargs)
+    x, *others = args or [kwargs.pop("input", None)]
+    if not is_signal(x):
+        return None
+    # Bad arguments are left for the function itself to refuse.
+    with suppress(ValueError, TypeError, RuntimeError, IndexError):
+        if name == "glu":
+            up, gate = x.chunk(2, others[0] if others else kwargs.get("dim", -1))
+            return Call(sigmoid.formula, gate, (), False, "sigmoid", up)
+        if any(isinstance(each, Tensor) for each in (*others, *kwargs.values())):
+            found = capture(lambda traced: func(traced, *others, **kwargs), like=x)
+        else:
+            found = _captured(func, tuple(others), tuple(kwargs.items()))
+        return Call(found.formula, x, found.tensors, found.inplace, name)
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _captured(func: Callable[..., Any], others: tuple[Any, ...], keywords: Any) -> Capture:
+    return capture(lambda traced: func(traced, *others, **dict(keywords)))

@@ -1,0 +1,103 @@
+"""Changing an activation that a module calls as a function, by giving the module a subclass."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nonlin.activations.activation import Activation
+from nonlin.models import frames, patch
+from nonlin.models.interception import AMBIGUOUS, Call, Interceptor
+from nonlin.models.naming import name_of
+from nonlin.models.settings import words_in_forward
+
+_RECIPE = "_nonlin_redirections"
+_CHILDREN = frames.CHECKPOINTS_AND_CHILDREN - frames.CHECKPOINTS
+
+
+@dataclass(frozen=True)
+class Redirection:
+    """Calls that compute one of `old` are to apply `new`."""
+
+    old: frozenset[str]
+    new: Activation
+
+    def covers(self, call: Call) -> bool:
+        if call.function in AMBIGUOUS:
+            return False
+        return call.function in self.old or name_of(call.formula) in self.old
+
+
+class _Redirecting(Interceptor):
+    def __init__(self, redirections: tuple[Redirection, ...], mark: int) -> None:
+        super().__init__()
+        self.redirections, self.mark = redirections, mark
+
+    def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
+        new = None
+        for each in self.redirections if frames.is_beneath(self.mark, _CHILDREN) else ():
+            if each.covers(call) if new is None else identity_of(new) in each.old:
+                new = each.new
+        if new is None:
+            return run()
+        if not frames.is_beneath(self.mark, frames.CHECKPOINTS):
+            raise RuntimeError(
+                "A swapped activation is called inside a checkpointed function or an "
+                "autograd.Function, whose backward would use the old one. Make it a module."
+            )
+        return new(call.x, inplace=call.inplace) if call.up is None else new.gated(call.x, call.up)
+
+
+def redirect(module: nn.Module, redirection: Redirection) -> None:
+    """The class keeps its name. Unlike accelerate's, `restore` does not remove it."""
+    cls = patch.original_class(module)
+    original, earlier = vars(cls).get(_RECIPE, (cls, ()))
+    patch.set_class(module, _redirected(original, (*earlier, redirection)))
+
+
+def functions_named(module: nn.Module) -> set[str]:
+    """The names that the module's code may call, with what earlier swaps made of them."""
+    cls = patch.original_class(module)
+    original, earlier = vars(cls).get(_RECIPE, (cls, ()))
+    words = {word.strip("_") for word in words_in_forward(original) if not hasattr(module, word)}
+    for each in earlier:
+        words = (words - each.old) | {identity_of(each.new)}
+    return words
+
+
+def identity_of(activation: Activation) -> str:
+    return name_of(activation.usual_formula or activation.formula)
+
+
+@functools.cache
+def _redirected(
+    original: type[nn.Module], redirections: tuple[Redirection, ...]
+) -> type[nn.Module]:
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # Which call is whose is read from the frames.
+            return torch.compiler.disable(forward)(self, *args, **kwargs)
+        with _Redirecting(redirections, frames.here()).listening():
+            return original.forward(self, *args, **kwargs)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return blank_instance, (original, redirections), self.__getstate__()
+
+    def refuse_script(self: nn.Module) -> None:
+        raise RuntimeError(f"TorchScript would compile {original.__name__}'s old activation.")
+
+    members = {
+        "forward": functools.wraps(original.forward)(forward),
+        _RECIPE: (original, redirections),
+        "__reduce_ex__": reduce,
+        "__prepare_scriptable__": refuse_script,
+    }
+    return type(original.__name__, (original,), members)
+
+
+def blank_instance(original: type, redirections: tuple[Redirection, ...]) -> nn.Module:
+    """Where copying and unpickling start from. Saved models refer to this function by name."""
+    return object.__new__(_redirected(original, redirections))
