@@ -12,8 +12,9 @@ REQUIREMENTS := pyproject.toml constraints.txt
 run: .venv/installed-run
 	$(BIN)/nonlin accelerate "$(MODEL)" $(ARGS)
 
+# One thread for each worker, or they spin against each other. Tests of threading set their own.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
