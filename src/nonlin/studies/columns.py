@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import numpy as np
+import torch
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-", "<na>", "nat"}
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
@@ -11,6 +12,15 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+(e[-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 # A number with grouped digits, a currency, a per cent sign or a unit, or a negative in brackets.
 _DRESSED = re.compile(r"['(+\-−$€£¥ ]*\d[\d,.'’ \xa0\u202f]*([)%$€£¥-]*| [a-zµ°]{1,3})")
+
+
+def as_array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return (values.double() if values.is_floating_point() else values).numpy()
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(values), None, values.data)  # type: ignore[call-overload]
+    return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
 
 
 def read_column(name: str, cells: Any, categorical: bool = False) -> np.ndarray:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from nonlin.studies.checks import listed, one_of
-from nonlin.studies.columns import is_missing, is_text, read_column
+from nonlin.studies.columns import as_array, is_missing, is_text, read_column
 
 FEWEST_ROWS, MOST_CLASSES = 50, 1000
 _ROW_NUMBERS = {"", "id", "index", "unnamed: 0", "__index_level_0__"}
@@ -78,17 +77,8 @@ def make_dataset(
     return Dataset(features, *_target(name, labels[kept], kind), notes)
 
 
-def _array(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        return (values.double() if values.is_floating_point() else values).numpy()
-    if isinstance(values, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(values), None, values.data)  # type: ignore[call-overload]
-    return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
-
-
 def _flat(y: Any) -> np.ndarray:
-    array = _array(y)
+    array = as_array(y)
     if array.ndim == 0 or array.size != len(array):
         raise ValueError(
             f"y needs one class or number for each row, but has shape {array.shape}. "
@@ -101,7 +91,7 @@ def _named_columns(data: Any) -> dict[str, np.ndarray]:
     if isinstance(data, Mapping) or hasattr(data, "columns"):
         names = getattr(data, "column_names", None) or list(getattr(data, "columns", data))
         return {str(name): _flat(data[name]) for name in names}
-    array = _array(data)
+    array = as_array(data)
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"The data must be rows of features, but got {data!r:.60}.")
     return {str(index): each for index, each in enumerate(array.reshape(len(array), -1).T)}

@@ -26,7 +26,7 @@ def interval(values: np.ndarray, alpha: float) -> Interval:
     and Satterthwaite's degrees of freedom; their interaction is counted twice, on the safe side.
     With one block this is Student's interval.
     """
-    from scipy import stats
+    from scipy.special import stdtrit
 
     samples = [means for means in (values.mean(1), values.mean(0)) if len(means) > 1]
     variances = np.array([means.var(ddof=1) / len(means) for means in samples])
@@ -34,7 +34,7 @@ def interval(values: np.ndarray, alpha: float) -> Interval:
     if total == 0:
         return Interval(mean, mean, mean)
     freedom = 1 / ((variances / total) ** 2 / [len(means) - 1 for means in samples]).sum()
-    half = float(stats.t.isf(alpha / 2, freedom)) * math.sqrt(total)
+    half = -float(stdtrit(freedom, alpha / 2)) * math.sqrt(total)
     return Interval(mean, mean - half, mean + half)
 
 

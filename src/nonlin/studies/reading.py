@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nonlin.studies.checks import require
+from nonlin.studies.columns import as_array
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
 _PARQUET_MARK = b"PAR1"
@@ -18,6 +19,10 @@ _OFFLINE: dict = {"autoinstall_known_extensions": False, "autoload_known_extensi
 _PARQUET = "SELECT CAST(COLUMNS(*) AS VARCHAR) FROM read_parquet(?)"
 # Types and the header are decided here, where a doubt can become a message.
 _CSV = "SELECT * FROM read_csv(?, all_varchar = true, header = false, comment = '')"
+_SKIPPED = "SELECT SkipRows FROM sniff_csv(?, all_varchar = true, header = false, comment = '')"
+# DuckDB takes any number of narrower rows at the top for a title.
+_MOST_TITLE_ROWS = 20
+_RECTANGULAR = "Every row needs the same number of cells, between commas, semicolons, tabs or bars."
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
@@ -51,10 +56,15 @@ def read_table(path: Path, encoding: str = "utf-8") -> dict[str, np.ndarray]:
             copy.write_text(_EMPTY_LINES.sub("", read_text(path, encoding) + "\n"), "utf-8")
         try:
             found = database.execute(_PARQUET if is_parquet else _CSV, [str(copy)]).fetchnumpy()
+            skipped = 0 if is_parquet else database.execute(_SKIPPED, [str(copy)]).fetchall()[0][0]
         except duckdb.Error as error:
             reason = " ".join(str(error).replace(str(copy), str(path)).splitlines()[:3])
             raise ValueError(f"Cannot read {path} as a table. {reason:.400}") from None
-    columns = {n: np.where(np.ma.getmaskarray(c), None, c) for n, c in found.items()}  # type: ignore[call-overload]
+    if skipped > _MOST_TITLE_ROWS:
+        raise ValueError(
+            f"Row {skipped + 1} of {path} is wider than those above it. {_RECTANGULAR}"
+        )
+    columns = {name: as_array(column) for name, column in found.items()}
     return columns if is_parquet else _under_header(path, np.stack(list(columns.values()), 1))
 
 
@@ -64,10 +74,7 @@ def _under_header(path: Path, cells: np.ndarray) -> dict[str, np.ndarray]:
     cells, is_filled = cells[:, is_filled.any(0)], is_filled[:, is_filled.any(0)]
     headers = np.flatnonzero(is_filled.sum(1) >= max(2, cells.shape[1] - 1))
     if not headers.size:
-        raise ValueError(
-            f"{path} has no row that names two or more columns. Every row needs the same number "
-            "of cells, separated by commas, semicolons, tabs or bars."
-        )
+        raise ValueError(f"{path} has no row that names two or more columns. {_RECTANGULAR}")
     names = [(name or "").strip() for name in cells[headers[0]]]
     if all(map(_NUMBER.fullmatch, names)) and names != [str(i) for i in range(len(names))]:
         raise ValueError(f"{path} has no header: its first row holds only numbers. Add names.")

@@ -82,5 +82,5 @@ def _workers(jobs: int | None) -> Any:
 
 
 def _train(task: Task, job: Sequence[Run], index: int) -> tuple[int, list[Result]]:
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         return index, task.train(job)

@@ -79,7 +79,7 @@ class Sampling:
             if len(self._candidates()) >= wanted:
                 break
             trial = self._study.ask()
-            text = chosen(trial.suggest_categorical, self._units)  # type: ignore[arg-type]
+            text = chosen(trial.suggest_categorical, self._units)
             self._screen.seen.update(each.user_attrs["fingerprint"] for each in self._candidates())
             if (found := self._screen.admit(text)) is None:
                 self._study.tell(trial, state=TrialState.PRUNED)

@@ -1,0 +1,140 @@
+"""A winner is named when there is one, and rarely when there is none."""
+
+import math
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import nonlin
+from nonlin.studies.intervals import difference, interval
+from nonlin.studies.standing import standings
+from nonlin.studies.task import Result
+from support.studies import blobs
+
+pytestmark = pytest.mark.cpu_only
+
+
+def noise(*key):
+    return np.random.default_rng(zlib.crc32(repr(key).encode())).normal()
+
+
+def test_the_intervals_are_scipys_paired_ones_with_bonferronis_correction():
+    names = ["relu", "gelu", "tanh"]
+
+    def train(activation, seed, lr):
+        return noise(activation.name, seed) + 5 * noise(seed)
+
+    report = nonlin.compare(train, activations=names, lrs=[0.1])
+    samples = {name: [train(nonlin.get(name), seed, 0) for seed in range(10)] for name in names}
+    assert report.ranking == sorted(names, key=lambda name: -np.mean(samples[name]))
+    assert len(report.differences) == 3
+    for (first, second), found in report.differences.items():
+        expected = stats.ttest_rel(samples[first], samples[second]).confidence_interval(
+            1 - 0.05 / 3
+        )
+        assert (found.low, found.high) == pytest.approx(tuple(expected))
+
+
+def test_seeds_and_blocks_combine_as_in_welchs_test():
+    seeds, blocks = np.random.default_rng(0).normal(size=(2, 12))
+    seeds = seeds[:5]
+    found = interval(seeds[:, None] - blocks, 0.05)
+    expected = stats.ttest_ind(seeds, blocks, equal_var=False).confidence_interval()
+    assert (found.low, found.high) == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize(
+    ("by_rate", "test_luck"),
+    [([0, 0, 0], 0), ([0, -0.6, -0.6], 0), ([0, -0.1, -3], 3)],
+    ids=["flat", "rates that tuning confuses", "a lucky test set"],
+)
+def test_identical_activations_make_a_winner_in_under_5_per_cent_of_studies(by_rate, test_luck):
+    """Two of them, which is the hardest case: with more, the best has more rivals to beat."""
+    random = np.random.default_rng(0)
+
+    def runs():
+        luck = test_luck * random.normal(size=20)
+        tests = np.reshape(by_rate, (-1, 1, 1)) + random.normal(size=(3, 10, 1)) + luck
+        return [
+            [Result(mean + random.normal(), test) for test in row]
+            for mean, row in zip(by_rate, tests.tolist(), strict=True)
+        ]
+
+    studies = [standings({"a": runs(), "b": runs()}, 1) for _ in range(800)]
+    assert np.mean([difference(*ranked, 0.05).low > 0 for ranked in studies]) <= 0.05
+
+
+def test_copies_with_noise_of_their_own_rarely_win_a_whole_comparison():
+    random = np.random.default_rng(0)
+    options = {"activations": ["relu"] * 3, "seeds": 4, "lrs": [0.1, 1]}
+    reports = [nonlin.compare(lambda *_: random.normal(), **options) for _ in range(100)]
+    assert sum(report.winner is not None for report in reports) <= 5
+    assert "no detectable difference" in str(reports[0])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_each_activation_gets_the_rate_that_its_validation_score_prefers(sign):
+    best = {"relu": 0.01, "sigmoid": 1.0}
+
+    def train(activation, seed, lr):
+        validation = -abs(math.log(lr / best[activation.name])) + 0.01 * noise(seed, lr)
+        test = (activation is nonlin.sigmoid) - 0.1 * lr + 0.01 * noise(activation.name, seed)
+        return {"validation": sign * validation, "test": sign * test, "train": sign * (test + 2)}
+
+    lrs = [0.001, 0.01, 0.1, 1]
+    report = nonlin.compare(train, activations=list(best), lrs=lrs, higher_is_better=sign > 0)
+    assert {each.name: each.lr for each in report.entries} == best
+    assert report.winner == "sigmoid"
+    assert report.differences["sigmoid", "relu"].mean == pytest.approx(sign * 0.9, abs=0.02)
+    assert [each.gap for each in report.entries] == pytest.approx([2, 2])
+    assert report.warnings == ["At the grid's edge, 1: sigmoid. Try higher rates."]
+
+
+def test_diverging_never_pays():
+    def train(activation, seed, lr):
+        lucky = 1.0 if seed == 0 else math.nan
+        return {"relu": 0.5 + seed / 100, "gelu": lucky, "tanh": math.inf}[activation.name]
+
+    report = nonlin.compare(train, activations=["tanh", "gelu", "relu"], lrs=[0.1], seeds=30)
+    assert [(e.name, e.diverged) for e in report.entries] == [
+        ("relu", 0),
+        ("gelu", 29),
+        ("tanh", 30),
+    ]
+    nothing = nonlin.compare(lambda *_: math.nan, seeds=2)
+    assert nothing.winner is None
+    assert "Every run diverged" in nothing.to_html()
+
+
+def test_a_function_gets_what_it_can_call_and_a_seeded_torch():
+    def train(activation, seed, lr):
+        x = torch.tensor(-1.0)
+        is_gated = getattr(activation, "__name__", "") == "gated"
+        return (activation(x, -x) if is_gated else activation(x)) + torch.rand(())
+
+    report = nonlin.compare(train, activations=["relu", "prelu", "bilinear"], lrs=0.1, seeds=2)
+    assert [d.high for d in report.differences.values()] == pytest.approx([0.25, 1, 0.75], abs=1e-4)
+    with pytest.raises(ValueError, match="one number as a score, got None"):
+        nonlin.compare(lambda *_: None)
+
+
+def test_a_real_difference_is_found_and_reported():
+    report = nonlin.compare(activations=["identity", "gelu"], seeds=5, lrs=[0.01, 0.03], steps=300)
+    assert report.ranking == ["gelu", "identity"]
+    assert report.winner == "gelu"
+    assert report.entries[0].test > 0.85 > 0.65 > report.entries[1].test
+    page = report.to_html()
+    assert page.count("<svg") == 2
+    assert all(text in page for text in ("gelu wins", "train-test gap", "time a step", "µs"))
+
+
+def test_overfitting_least_to_noise_is_not_a_win():
+    x, _ = blobs(200)
+    y = np.random.default_rng(0).normal(size=200)
+    report = nonlin.compare(x, y, activations=["identity", "sin(3 * x)"], seeds=5, lrs=[0.01])
+    assert report.differences["identity", "sin(3 * x)"].low > 0
+    assert report.winner is None
+    assert "better than guessing" in str(report)
