@@ -96,6 +96,20 @@ def test_another_function_is_refused(tmp_path):
             study(other)
 
 
+def test_a_function_may_count_its_calls_or_vouch_for_an_edit(tmp_path):
+    calls = 0
+
+    def train(activation, seed, lr):
+        nonlocal calls
+        return (calls := calls + 1)
+
+    study = functools.partial(nonlin.compare, seeds=2, lrs=1)
+    assert scores(study(train, store=tmp_path / "a")) == scores(study(train, store=tmp_path / "a"))
+    study(lambda *_: 1, store=tmp_path / "b", version="1")
+    study(train, store=tmp_path / "b", version="1")
+    assert calls == 10
+
+
 def test_a_file_that_is_no_store_is_left_alone(tmp_path):
     execute(tmp_path / "other.db", "CREATE TABLE mine (a)")
     (tmp_path / "notes.txt").write_text("Not a database at all. " * 9)

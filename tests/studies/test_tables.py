@@ -41,6 +41,7 @@ def is_clean(found):
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", " | "),
         CLEAN.upper(),
+        CLEAN.replace("ü", "u\u0308", 5),
         CLEAN.replace("red", "Red", 5),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\n\n,,\n", 9),
@@ -49,7 +50,7 @@ def is_clean(found):
         CLEAN.replace("\n", ",,\n"),
         "".join(f"{row or ''},{line}" for row, line in enumerate(CLEAN.splitlines(True))),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_other_spellings_of_a_file_give_the_same_data(text, tmp_path):
     assert is_clean(dataset(tmp_path, text))
@@ -97,6 +98,16 @@ def test_what_cannot_be_read_safely_is_refused_with_the_cause(content, message, 
         dataset(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [{"a": ["8.371", "950"] * 30}, {"a": ["8.371", "1.200"] * 30, "b": ["1,5", "2"] * 30}],
+)
+def test_a_point_that_may_group_thousands_is_not_guessed(columns):
+    with pytest.raises(ValueError, match=r"'8\.371'.*grouped thousands"):
+        make_dataset(columns, LABELS)
+    assert make_dataset({"a": ["8.371", "0.950"] * 30}, LABELS).features["a"][0] == 8.371
+
+
 def test_a_doubtful_column_can_be_declared_or_left_out():
     columns = COLUMNS | {"rooms": ["1", "2", "3", "more"] * 15}
     with pytest.raises(ValueError, match="'rooms' looks like numbers"):
@@ -107,10 +118,14 @@ def test_a_doubtful_column_can_be_declared_or_left_out():
 
 
 def test_what_is_left_out_is_told():
-    columns = COLUMNS | {"name": [f"p{i}" for i in range(60)], "label": ["", "NA", *LABELS[2:]]}
+    columns = COLUMNS | {
+        "name": [f"p{i}" for i in range(60)],
+        "label": ["", "NA", "yse", *LABELS[3:]],
+    }
     notes = " ".join(make_dataset(columns, target="label").notes)
     assert "2 rows that have no label" in notes
     assert "column 'name'" in notes
+    assert "misspelt: ['yse']" in notes
 
 
 @given(st.lists(st.floats(-1e100, 1e100), min_size=1, max_size=9))

@@ -1,6 +1,8 @@
 """Deciding whether a column holds numbers or categories, and refusing one that is unclear."""
 
 import re
+import unicodedata
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,11 @@ import torch
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-", "<na>", "nat"}
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+(e[-+]?\d+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
+_HUNDREDS = re.compile(r"[-+]?[1-9]\d\d")
 # A number with grouped digits, a currency, a per cent sign or a unit, or a negative in brackets.
-_DRESSED = re.compile(r"['(+\-−$€£¥ ]*\d[\d,.'’ \xa0\u202f]*([)%$€£¥-]*| [a-zµ°]{1,3})")
+_DRESSED = re.compile(r"['(+\-−$€£¥ ]*\d[\d,.'’ ]*([)%$€£¥-]*| [a-zμ°]{1,3})")
+_NUMBER_LIKE = re.compile("|".join(each.pattern for each in (_NUMBER, _DECIMAL_COMMA, _DRESSED)))
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -23,28 +27,51 @@ def as_array(values: Any) -> np.ndarray:
     return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
 
 
-def read_column(name: str, cells: Any, categorical: bool = False) -> np.ndarray:
-    """float64 with NaN where a value is missing, or objects: text in lower case, "" if missing."""
+def folded(text: object) -> str:
+    """One spelling for every letter case, spacing and way to store an accent."""
+    return " ".join(unicodedata.normalize("NFC", str(text)).casefold().split())
+
+
+def read_column(
+    name: str, cells: Any, categorical: bool = False, beside_commas: bool = False
+) -> np.ndarray:
+    """float64 with NaN where a value is missing, or objects: folded text, and "" if missing.
+
+    `beside_commas` says that the table has decimal commas, so a point may group thousands.
+    """
     array = np.asarray(cells)
     if array.dtype.kind == "c":
         raise ValueError(f"Column {name!r} has complex numbers. Give it as two real columns.")
     if array.dtype.kind in "biuf" and not categorical:
         return _finite(name, array.astype(np.float64))
-    texts = ["" if cell is None else str(cell).strip().casefold() for cell in array]
-    texts = ["" if text in _MISSING else text for text in texts]
-    distinct = set(texts) - {""}
-    if categorical or not _looks_numeric(texts, distinct):
-        return np.array(texts, dtype=object)
-    if _has_decimal_commas(distinct):
-        texts = [text.replace(",", ".") for text in texts]
-    for row, text in enumerate(texts):
-        if text and not _NUMBER.fullmatch(text):
-            raise ValueError(
-                f"Column {name!r} looks like numbers, but data row {row + 1} has "
-                f"{str(array[row])[:40]!r}. Write plain numbers such as 1234.5 and leave missing "
-                "ones empty, or name the column as categorical or to be ignored."
-            )
-    return _finite(name, np.array([float(text or "nan") for text in texts]))
+    written = ["" if cell is None else str(cell) for cell in array]
+    texts = {cell: folded(cell) for cell in dict.fromkeys(written)}
+    texts = {cell: text for cell, text in texts.items() if text not in _MISSING}
+    if categorical or not _looks_numeric(written, texts):
+        return np.array([texts.get(cell, "") for cell in written], dtype=object)
+
+    if _has_decimal_commas(texts.values()):
+        texts = {cell: text.replace(",", ".") for cell, text in texts.items()}
+        unclear = []
+    else:
+        unclear = _grouped_by_points(texts, beside_commas)
+    unclear += [cell for cell, text in texts.items() if not _NUMBER.fullmatch(text)]
+    if unclear:
+        raise ValueError(
+            f"Column {name!r} looks like numbers, but data row {written.index(unclear[0]) + 1} has "
+            f"{unclear[0][:40]!r}, which is not a plain number or may have grouped thousands. "
+            "Write numbers as 1234.5 and leave missing ones empty, or name the column in "
+            "categorical or ignore."
+        )
+    return _finite(name, np.array([float(texts.get(cell, "nan")) for cell in written]))
+
+
+def any_decimal_commas(columns: Iterable[np.ndarray]) -> bool:
+    """Judged by the first rows."""
+    heads = (
+        [str(cell) for cell in column[:100]] for column in columns if column.dtype.kind in "OU"
+    )
+    return any(map(_has_decimal_commas, heads))
 
 
 def is_text(column: np.ndarray) -> bool:
@@ -55,18 +82,27 @@ def is_missing(column: np.ndarray) -> np.ndarray:
     return column == "" if is_text(column) else np.isnan(column)
 
 
-def _looks_numeric(texts: list[str], distinct: set[str]) -> bool:
-    """Most cells, or most distinct values, since one word may stand for many missing numbers."""
-    patterns = (_NUMBER, _DECIMAL_COMMA, _DRESSED)
-    numeric = {text for text in distinct if any(each.fullmatch(text) for each in patterns)}
-    cells = [text in numeric for text in texts if text]
-    return 2 * len(numeric) > len(distinct) or 2 * sum(cells) > len(cells)
+def _looks_numeric(written: list[str], texts: dict[str, str]) -> bool:
+    """Most distinct values, or most cells. One word may stand for many missing numbers."""
+    numeric = {cell for cell, text in texts.items() if _NUMBER_LIKE.fullmatch(text)}
+    if 2 * len(numeric) > len(texts):
+        return True
+    return 2 * sum(cell in numeric for cell in written) > sum(cell in texts for cell in written)
 
 
-def _has_decimal_commas(distinct: set[str]) -> bool:
+def _has_decimal_commas(texts: Collection[str]) -> bool:
     """1,234 alone could be either; beside 1,5 it cannot."""
-    commas = [text for text in distinct if _DECIMAL_COMMA.fullmatch(text)]
-    return not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in t for t in distinct)
+    if any("." in text for text in texts):
+        return False
+    return any(_DECIMAL_COMMA.fullmatch(t) and not _THOUSANDS.fullmatch(t) for t in texts)
+
+
+def _grouped_by_points(texts: dict[str, str], beside_commas: bool) -> list[str]:
+    """Cells such as 8.371, if all with a point are so, beside decimal commas or a 950."""
+    pointed = [cell for cell, text in texts.items() if "." in text]
+    if not all(_THOUSANDS.fullmatch(texts[cell]) for cell in pointed):
+        return []
+    return pointed if beside_commas or any(map(_HUNDREDS.fullmatch, texts.values())) else []
 
 
 def _finite(name: str, values: np.ndarray) -> np.ndarray:

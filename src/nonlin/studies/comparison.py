@@ -42,7 +42,7 @@ def compare(
         progress: Whether to show progress. By default, in a terminal or a notebook.
         **options: The task's own. For a table: target, hidden, steps, batch, metric, kind,
             categorical, ignore. For text: width, layers, context, steps, batch. For either file:
-            encoding. For a function: higher_is_better.
+            encoding. For a function: higher_is_better, version.
     """
     require("scipy", "joblib")
     entered = contestants(activations)

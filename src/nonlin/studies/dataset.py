@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 
 from nonlin.studies.checks import listed, one_of
-from nonlin.studies.columns import as_array, is_missing, is_text, read_column
+from nonlin.studies.columns import (
+    any_decimal_commas,
+    as_array,
+    folded,
+    is_missing,
+    is_text,
+    read_column,
+)
 
 FEWEST_ROWS, MOST_CLASSES = 50, 1000
+_RARE = 5
 _ROW_NUMBERS = {"", "id", "index", "unnamed: 0", "__index_level_0__"}
 
 
@@ -46,15 +54,18 @@ def make_dataset(
     cells, notes = _named_columns(data), []
     as_text = {_find(name, cells) for name in listed(categorical)}
     left_out = {_find(name, cells) for name in listed(ignore)}
+    has_commas = any_decimal_commas(cells[each] for each in cells.keys() - as_text - left_out)
     if (y is None) == (target is None):
-        raise ValueError(f"Give either y or the name of a target column. {_choices(cells)}")
+        raise ValueError(
+            f"Name the target column or, with arrays, give y; not both. {_choices(cells)}"
+        )
     name = "y" if target is None else _find(target, cells)
     y = _flat(y) if target is None else cells.pop(name)
     for other, column in cells.items():
         if len(column) != len(y):
             raise ValueError(f"Column {other!r} has {len(column)} rows, but {name} has {len(y)}.")
 
-    labels = read_column(name, y, name in as_text)
+    labels = read_column(name, y, name in as_text, has_commas)
     kept = ~is_missing(labels)
     if not kept.all():
         notes.append(f"Left out {(~kept).sum():,} rows that have no {name}.")
@@ -65,7 +76,7 @@ def make_dataset(
         )
     features = {}
     for other in [other for other in cells if other not in left_out]:
-        column = read_column(other, cells[other], other in as_text)[kept]
+        column = read_column(other, cells[other], other in as_text, has_commas)[kept]
         if other not in as_text and _names_the_rows(other, column):
             notes.append(
                 f"Left out the column {other!r}, which differs from row to row like an ID."
@@ -74,7 +85,12 @@ def make_dataset(
             features[other] = column
     if not features:
         raise ValueError(" ".join([f"No column is left to predict {name!r} from.", *notes]))
-    return Dataset(features, *_target(name, labels[kept], kind), notes)
+    values, classes = _target(name, labels[kept], kind)
+    if classes and (rare := labels[kept][np.bincount(values)[values] < _RARE]).size:
+        notes.append(
+            f"Classes with under {_RARE} rows, perhaps misspelt: {np.unique(rare).tolist()!r:.200}"
+        )
+    return Dataset(features, values, classes, notes)
 
 
 def _flat(y: Any) -> np.ndarray:
@@ -100,7 +116,7 @@ def _named_columns(data: Any) -> dict[str, np.ndarray]:
 def _find(name: object, columns: Mapping[str, Any]) -> str:
     if str(name) in columns:
         return str(name)
-    alike = [each for each in columns if each.strip().casefold() == str(name).strip().casefold()]
+    alike = [each for each in columns if folded(each) == folded(name)]
     if len(alike) != 1:
         raise ValueError(f"No column is called {name!r}. {_choices(columns)}")
     return alike[0]

@@ -1,5 +1,6 @@
 """The user's own `train(activation, seed, lr)`."""
 
+import dis
 import functools
 import hashlib
 import inspect
@@ -19,10 +20,19 @@ class FunctionTask(Task):
     metric = "score"
     has_steps = False
 
-    def __init__(self, function: Callable[..., Any], higher_is_better: bool = True) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        higher_is_better: bool = True,
+        version: str | None = None,
+    ) -> None:
+        """A `version` stands for the function in a store, in place of its source."""
         self.function, self.higher_is_better = function, higher_is_better
         self.description = f"The function {getattr(function, '__name__', type(function).__name__)}."
-        self.settings = {"task": "function", "function": _digest(function)}
+        self.settings = {
+            "task": "function",
+            "function": _digest(function) if version is None else str(version),
+        }
 
     def check(self, contestant: Contestant) -> None:
         """Initialisation is the function's own affair."""
@@ -66,7 +76,9 @@ def _digest(function: Any) -> str:
         function = function.func
     if inspect.isfunction(function):
         seen = inspect.getclosurevars(function)
-        bound += [*seen.nonlocals.items(), *seen.globals.items()]
+        # What it assigns itself, such as a count of calls, is no setting.
+        own = {each.argval for each in dis.get_instructions(function) if "STORE" in each.opname}
+        bound += [pair for pair in {**seen.globals, **seen.nonlocals}.items() if pair[0] not in own]
         bound += enumerate(function.__defaults__ or ())
     code = function if inspect.isroutine(function) else type(function)
     try:

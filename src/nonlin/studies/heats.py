@@ -14,7 +14,7 @@ from nonlin.studies.task import Run
 
 BASELINES = ("relu", "gelu", "silu")
 SAMPLED_CANDIDATES = 300
-# Candidates whose kernels are alive at once.
+# Candidates whose kernels are alive at once, for each worker.
 _ROUND = 32
 # The share of the candidates that reaches the semifinals.
 _PROMOTED = 0.1
@@ -91,7 +91,7 @@ def _in_rounds(
     (share, seeds), waiting = stage, iter(entered)
     sign = 1 if runner.task.higher_is_better else -1
     scores: Scores = {}
-    while group := list(itertools.islice(waiting, _ROUND)):
+    while group := list(itertools.islice(waiting, _ROUND * runner.workers)):
         runs = [Run(each, seed, lr, share, False) for each in group for lr in lrs for seed in seeds]
         results = iter(runner.results(runs))
         for each in group:

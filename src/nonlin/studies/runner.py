@@ -31,9 +31,12 @@ class Runner:
         self._shows_progress = is_watched if progress is None else progress
 
     def __enter__(self) -> "Runner":
+        from joblib import effective_n_jobs
+
         with ExitStack() as stack:
             self.store = stack.enter_context(closing(Store(self._path, self.task.settings)))
             self._parallel = stack.enter_context(_workers(self._jobs))
+            self.workers: int = effective_n_jobs(self._parallel.n_jobs)
             self._close = stack.pop_all().close
         return self
 
@@ -45,7 +48,7 @@ class Runner:
         from joblib import delayed
 
         missing = [run for run in runs if self.store.find(run) is None]
-        jobs = self.task.jobs(missing)
+        jobs = self.task.jobs(missing, self.workers)
         with self.progress(title, len(runs)) as advance:
             advance(len(runs) - len(missing))
             calls = (delayed(_train)(self.task, job, index) for index, job in enumerate(jobs))

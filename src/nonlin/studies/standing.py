@@ -64,4 +64,4 @@ def standings(grids: dict[str, list[list[Result]]], sign: int) -> list[Standing]
 
 def _test(run: Result) -> np.ndarray:
     """A function's only score stands for both."""
-    return np.array(run.test or [run.validation], dtype=float)
+    return np.array(run.test or run.validation, dtype=float, ndmin=1)

@@ -1,6 +1,7 @@
 """Classification or regression on a table, by multilayer perceptrons that train together."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from time import perf_counter
@@ -59,9 +60,10 @@ class TableTask(Task):
 
         self.settings = {"task": "table", "data": dataset.digest(), "metric": self.metric}
         self.settings |= {"hidden": list(widths), "steps": self.steps, "batch": self.batch}
+        columns = len(dataset.features)
         kind = f"Classification into {self.classes} classes" if self.classes else "Regression"
         self.description = (
-            f"{kind} from {len(dataset.features):,} columns, with "
+            f"{kind} from {columns:,} column{'s' * (columns > 1)}, with "
             "{:,} training, {:,} validation and {:,} test rows. ".format(
                 *(len(s.y) for s in splits)
             )
@@ -72,13 +74,14 @@ class TableTask(Task):
         shape = self.shapes[contestant.gated]
         return shape.parameters + len(contestant.learned) * len(shape.hidden)
 
-    def jobs(self, runs: Sequence[Run]) -> list[list[Run]]:
+    def jobs(self, runs: Sequence[Run], workers: int) -> list[list[Run]]:
         def kind(run: Run) -> object:
             # Where the cost of a step is reported, a job has only one activation.
             return run.share, run.contestant if run.tested else run.contestant.gated
 
         groups = [list(group) for _, group in itertools.groupby(runs, kind)]
         size = self._together(self.shapes[False].parameters + self.batch * self._row_elements)
+        size = max(1, min(size, math.ceil(len(runs) / workers)))
         return [group[i : i + size] for group in groups for i in range(0, len(group), size)]
 
     def train(self, runs: Sequence[Run]) -> list[Result]:

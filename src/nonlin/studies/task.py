@@ -72,7 +72,7 @@ class Task(ABC):
     def train(self, runs: Sequence[Run]) -> list[Result]:
         """The results of one job."""
 
-    def jobs(self, runs: Sequence[Run]) -> list[list[Run]]:
+    def jobs(self, runs: Sequence[Run], workers: int) -> list[list[Run]]:
         """The runs, in groups that train together."""
         return [[run] for run in runs]
 
