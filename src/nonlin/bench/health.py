@@ -17,9 +17,11 @@ from nonlin.models.runner import Runner, twin
 _BATCHES = 8
 
 
-def _mlp() -> tuple[nn.Module, Tensor]:
-    layers = [part for _ in range(6) for part in (nn.Linear(512, 512), nn.ReLU())]
-    return nn.Sequential(*layers, nn.Linear(512, 10)), torch.randn(256, 512)
+def _mlp(width: int = 512) -> tuple[nn.Module, Tensor]:
+    from nonlin.health import init_
+
+    layers = [part for _ in range(6) for part in (nn.Linear(width, width), nn.ReLU())]
+    return init_(nn.Sequential(*layers, nn.Linear(width, 10))), torch.randn(256, width)
 
 
 def _convolutional() -> tuple[nn.Module, Tensor]:
@@ -35,7 +37,14 @@ def _transformer() -> tuple[nn.Module, Tensor]:
     return demo.Transformer(), torch.randint(demo.VOCABULARY, (2, 128))
 
 
-MODELS = {"MLP": _mlp, "convolutional": _convolutional, "transformer": _transformer}
+# Its whole step takes less time than Python needs to look at it, so it is shown but has no target.
+_TINY = "tiny MLP"
+MODELS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
+    "MLP": _mlp,
+    "convolutional": _convolutional,
+    "transformer": _transformer,
+    _TINY: functools.partial(_mlp, 64),
+}
 
 
 def _diagnose(model: nn.Module, x: Tensor, seconds: float) -> dict[str, float]:
@@ -59,8 +68,7 @@ def _monitor(model: nn.Module, x: Tensor, seconds: float) -> dict[str, float]:
         **{name: runner.training_step for name, runner in runners.items()},
         **{name: functools.partial(module, x) for name, module in empty.items()},
     }
-    never = {"collapse": 0, "vanishing_gradient": 0}
-    with monitor(runners["checked"].model, 1, thresholds=never), monitor(empty["hooked"], 2**62):
+    with monitor(runners["checked"].model, 1), monitor(empty["hooked"], 2**62):
         times = interleaved(calls, seconds, min_rounds=15)
     extra = (times["checked"] - times["plain"]) / EVERY + times["hooked"] - times["unhooked"]
     return {"nonlin": times["plain"] + extra, "eager": times["plain"]}
@@ -92,7 +100,11 @@ HEALTH = Suite(
     f"diagnose on {_BATCHES} batches, and a monitored step, against plain forward and backward",
     _cases,
     [
-        at_most(bound, f"{job} over plain passes", where(ratio("nonlin", "eager"), job=job))
+        at_most(
+            bound,
+            f"{job} over plain passes, but for the {_TINY}",
+            where(ratio("nonlin", "eager"), job=job, model=_TINY.__ne__),
+        )
         for job, bound in (("diagnose", 1.5), ("monitor", 1.03))
     ],
     baseline="eager",

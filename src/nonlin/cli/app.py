@@ -1,5 +1,6 @@
 """The commands, gathered under one name."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
@@ -15,7 +16,8 @@ from nonlin.cli.show import show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (accelerate, diagnose, compare, search, show, bench):
+_COMMANDS: list[Callable[..., None]] = [accelerate, diagnose, compare, search, show, bench]
+for command in _COMMANDS:
     app.command()(with_plain_errors(command))
 
 

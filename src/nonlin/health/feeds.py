@@ -71,7 +71,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         loaded = np.load(path, allow_pickle=False)
         arrays = {"x": loaded} if is_numpy else dict(loaded)
         return {
-            name: torch.from_numpy(each.astype(each.dtype.newbyteorder("="), copy=False))
+            name: torch.from_numpy(each.astype(each.dtype.newbyteorder("="), "C", copy=False))
             for name, each in arrays.items()
         }
 

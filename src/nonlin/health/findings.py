@@ -35,7 +35,7 @@ class Finding:
 
     def __str__(self) -> str:
         since = "" if self.step is None else f" since step {self.step}"
-        return f"{self.kind} at {self.layer}{since}. {self.evidence} Remedy: {self.remedy}"
+        return f"{self.kind} at layer {self.layer}{since}. {self.evidence} Remedy: {self.remedy}"
 
 
 @dataclass(frozen=True)

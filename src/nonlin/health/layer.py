@@ -16,6 +16,8 @@ QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 _DORMANT = 0.025
 # Below this share of the peak slope a unit gets no gradient. A leaky ReLU has twice as much.
 _FLAT = 0.005
+# Where so many units are silent, on so many samples, and no more wake, they are not merely rare.
+_MOST, _PLENTY = 0.6, 256
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,15 @@ def summarise(site: Site, min_samples: int) -> Layer:
     values = sums["rows"] * site.units
     means, squares = sums["x"] / sums["rows"], sums["x²"] / sums["rows"]
     silent = ~_fires(curve, site.peak) & (sums["firing"] == 0)
+    earlier_samples, silent_earlier = _earlier_silence(site)
+    share = float(silent.mean())
+    is_settled = (
+        has_levelled_off(share, silent_earlier) and sums["worth"] >= _PLENTY and share > _MOST
+    )
     # Rare units fire sooner or later. A dead one is a whole deviation short even at its largest.
-    reach = site.peak + np.sqrt(np.maximum(squares - means**2, 0))
+    reach = site.peak + (0 if is_settled else np.sqrt(np.maximum(squares - means**2, 0)))
     is_flat = np.abs(curve.slope(reach)) <= _FLAT * curve.shape.peak_slope
     dead = silent & ~_fires(curve, reach) & is_flat
-    earlier = [each for each in site.earlier_peaks if 2 * each[0] <= sums["samples"]]
-    earlier_samples, earlier_peak = earlier[-1] if earlier else (None, None)
     output_rms = math.sqrt(sums["y²"] / values)
     spread = None
     if sums["degrees of freedom"]:
@@ -84,10 +89,8 @@ def summarise(site: Site, min_samples: int) -> Layer:
         input_std=float(np.sqrt(np.maximum(squares.mean() - means.mean() ** 2, 0))),
         input_quantiles=histogram.quantiles(sums["histogram"], list(QUANTILES)),
         firing_rate=float(sums["firing"].sum() / values),
-        silent=float(silent.mean()),
-        silent_earlier=None
-        if earlier_peak is None
-        else float(1 - _fires(curve, earlier_peak).mean()),
+        silent=share,
+        silent_earlier=silent_earlier,
         earlier_samples=earlier_samples,
         dead=None if curve.shape.squashes else float(dead.mean()),
         dormant=float((sums["|y|"] <= _DORMANT * sums["|y|"].mean()).mean()),
@@ -99,6 +102,18 @@ def summarise(site: Site, min_samples: int) -> Layer:
         else None,
         site=site,
     )
+
+
+def has_levelled_off(silent: float, earlier: float | None) -> bool:
+    return earlier is not None and silent >= 0.95 * earlier
+
+
+def _earlier_silence(site: Site) -> tuple[int, float] | tuple[None, None]:
+    """A count of at most half the samples, and the share that was silent on those."""
+    for count, peak in reversed(site.earlier_peaks):
+        if 2 * count <= site.sums["samples"]:
+            return count, float(1 - _fires(site.curve, peak).mean())
+    return None, None
 
 
 def _fires(curve: Curve, x: np.ndarray) -> np.ndarray:

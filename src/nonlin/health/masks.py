@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ class Mask(NamedTuple):
 
 def mask_within(module: nn.Module, args: Any, kwargs: Any, outer: Mask | None) -> Mask | None:
     """The mask that holds while this call of the module runs."""
-    places = _places(type(module))
+    places = _places(cast(Any, type(module)))
     if not places and _NAMES.isdisjoint(kwargs):
         return outer
     given = {name: args[index] for name, index in places if index < len(args)} | kwargs
@@ -52,7 +52,7 @@ def without_padding(gradient: Tensor, mask: Mask | None) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _places(cls: type[nn.Module]) -> list[tuple[str, int]]:
+def _places(cls: Any) -> list[tuple[str, int]]:
     try:
         names = list(inspect.signature(cls.forward).parameters)[1:]
     except (TypeError, ValueError, AttributeError):

@@ -1,6 +1,5 @@
 """`monitor`: the diagnosis from inside a training loop."""
 
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -21,7 +20,7 @@ from nonlin.ops.observing import after_backward
 # Gets a name, a value and the step, as TensorBoard's `add_scalar` does.
 Log = Callable[[str, float, int], object]
 
-EVERY = 100
+EVERY = 200
 _SCALARS = (
     *("input_mean", "input_std", "firing_rate", "silent", "dead", "dormant", "saturation"),
     *("output_rms", "gradient_norm"),
@@ -52,13 +51,10 @@ class Monitor:
         self._fewest_dead: dict[str, float] = {}
         self._check: ExitStack | None = None
         self._checked_step = 0
-        self._is_in_forward = self._is_queued = False
-        before, after = self._before, self._after
-        if "torch._dynamo" in sys.modules:
-            before, after = torch.compiler.disable(before), torch.compiler.disable(after)
+        self._is_in_forward = self._is_queued = self._is_due = False
         self._handles = [
-            model.register_forward_pre_hook(Hook(before), with_kwargs=True),
-            model.register_forward_hook(Hook(after), always_call=True),
+            model.register_forward_pre_hook(Hook(self._before), with_kwargs=True),
+            model.register_forward_hook(Hook(self._after), always_call=True),
         ]
 
     def report(self) -> Diagnosis:
@@ -78,16 +74,27 @@ class Monitor:
         self.close()
 
     def _before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self._step)(model, args, kwargs, is_compiled=True)
+        else:
+            self._step(model, args, kwargs, is_compiled=False)
+
+    def _step(self, model: nn.Module, args: Any, kwargs: dict[str, Any], is_compiled: bool) -> None:
         if self._is_in_forward:  # The last one was interrupted.
             self._end_check()
         if not model.training or not torch.is_grad_enabled() or model is not self._watcher.model:
             return
         step, self.steps = self.steps, self.steps + 1
-        if step % self._every:
+        if step % self._every and not self._is_due:
             return
-        if self._check is not None:  # No backward came, or it is still to come.
+        if self._check is not None and not self._is_due:  # No backward came, or none yet.
             self._conclude()
+        self._end_check()
         self._check, self._checked_step = ExitStack(), step
+        if is_compiled:  # It is too late to leave compiled code, so the next step is checked.
+            self._check.enter_context(torch.compiler.set_stance("force_eager"))
+            self._is_due = True
+            return
         self._watcher.paths = {module: path for path, module in model.named_modules()}
         self._check.enter_context(self._watcher.hooked(model))
         self._is_in_forward = True
@@ -109,14 +116,15 @@ class Monitor:
             self._conclude()
 
     def _on_backward(self, gradient: Tensor) -> None:
-        if self._check is not None and not self._is_queued:
+        if self._check is not None and not (self._is_queued or self._is_due):
             self._is_queued = True
             after_backward(self._conclude)
 
     def _end_check(self) -> None:
         if self._check is not None:
             self._check.close()
-        self._check, self._is_in_forward, self._is_queued = None, False, False
+        self._check = None
+        self._is_in_forward = self._is_queued = self._is_due = False
 
     def _conclude(self) -> None:
         self._end_check()

@@ -8,7 +8,7 @@ from typing import Any
 from nonlin.display import Figure, Report, Table
 from nonlin.health import plots
 from nonlin.health.findings import Finding, Thresholds
-from nonlin.health.layer import Layer, summarise
+from nonlin.health.layer import Layer, has_levelled_off, summarise
 from nonlin.health.rules import judge
 from nonlin.health.watcher import Record
 
@@ -39,7 +39,7 @@ class Diagnosis(Report):
 
     @property
     def verdict(self) -> str:
-        """ "error", "warning", "healthy" or "not enough data"."""
+        """One of `error`, `warning`, `healthy` and `not enough data`."""
         if self.findings and self.findings[0].severity != "info":
             return self.findings[0].severity
         judged = sum(layer.enough_data for layer in self.layers)
@@ -86,18 +86,14 @@ class Diagnosis(Report):
     def _notes_on_silence(self) -> list[str]:
         judged = [layer for layer in self.layers if layer.enough_data and layer.dead is not None]
         layer = max(judged, key=lambda layer: layer.silent, default=None)
-        if layer is None or layer.silent < 0.1:
+        if layer is None or layer.silent < 0.1 or layer.silent_earlier is None:
             return []
-        trend = "One batch cannot show whether that is still falling."
-        if layer.silent_earlier is not None:
-            is_falling = layer.silent < 0.95 * layer.silent_earlier
-            trend = (
-                f"On the first {layer.earlier_samples:,} it was {layer.silent_earlier:.0%}, so it "
-                f"{'is still falling' if is_falling else 'has levelled off'}."
-            )
+        is_level = has_levelled_off(layer.silent, layer.silent_earlier)
+        trend = "has levelled off" if is_level else "is still falling"
         return [
-            f"{layer.name} has {layer.silent:.0%} of units silent on {layer.samples:,} unmasked "
-            f"samples. {trend} Silence is no reason to prune."
+            f"Layer {layer.name} has {layer.silent:.0%} of its units silent on {layer.samples:,} "
+            f"unmasked samples. On the first {layer.earlier_samples:,} it was "
+            f"{layer.silent_earlier:.0%}, so it {trend}. Silence is no reason to prune."
         ]
 
 

@@ -80,7 +80,7 @@ class _Rules:
             evidence = f"The model's input has mean {mean:.3g} and deviation {deviation:.3g}."
             remedy = remedies.standardise(mean, deviation)
             yield Finding("input_scale", first.name, "warning", size, evidence, remedy)
-        elif first.input_rms > 5 * limit:
+        elif size > 0 and first.input_rms > 5 * limit:
             evidence = f"The first activation's inputs have a size of {first.input_rms:.3g}."
             yield Finding(
                 "input_scale", first.name, "warning", first.input_rms, evidence, self.remedy
@@ -106,7 +106,7 @@ class _Rules:
             if each.dead is not None and each.dead > self.limits.dead_units:
                 evidence = (
                     f"{each.silent:.0%} of {each.units:,} units are silent on {each.samples:,} "
-                    f"samples, and {each.dead:.0%} are far from firing and get no gradient."
+                    f"samples, and {each.dead:.0%} show no sign of waking."
                 )
                 severity = _severity(each.dead > _ALL_DEAD)
                 yield Finding("dead_units", each.name, severity, each.dead, evidence, self.remedy)
@@ -141,10 +141,10 @@ class _Rules:
         ratio = math.exp(min(total, 700))
         if self.limits.vanishing_gradient <= ratio <= self.limits.exploding_gradient:
             return
-        evidence = f"The gradient here is {ratio:.2g} times that at {layers[-1].name}."
+        evidence = f"The gradient here is {ratio:.2g} times that at layer {layers[-1].name}."
         severity = _severity(abs(total) > math.log(1e6))
         # A layer scale or a small head changes the gradient once, and optimisers adapt to that.
-        if max(step / total for step in steps) > 0.75 if total else False:
+        if total and max(step / total for step in steps) > 0.75:
             severity, evidence = "info", f"{evidence} Most of that is one step, not depth."
         if ratio < self.limits.vanishing_gradient:
             yield Finding(

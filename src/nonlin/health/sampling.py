@@ -19,7 +19,8 @@ class Sample(NamedTuple):
     # images at the same few positions.
     x: Tensor
     parameters: list[Tensor]
-    peak: Tensor
+    # Each unit's largest value in the first half of the rows, and in the second.
+    peaks: Tensor
     # How many values each unit had, and for how many independent ones they count.
     count: int  # type: ignore[assignment]
     worth: int
@@ -48,13 +49,14 @@ def take(x: Tensor, parameters: Sequence[Any], dim: int, keep: Tensor | None) ->
         return flat if kept is None else flat.index_select(0, kept)
 
     values = arranged(x)
-    peak = values.flatten(2).amax(2).amax(0) if is_image else values.amax(0)
+    by_row = values.flatten(2).amax(2) if is_image else values
+    peaks = torch.stack([half.amax(0) for half in by_row.chunk(2)])
     spread_out = [
         torch.as_tensor(each, device=x.device).detach().expand_as(x) for each in parameters
     ]
     worth = min(count, _WORTH_OF_AN_IMAGE * len(x)) if is_image else count
     copies = [_copy(rows(each)) for each in (values, *map(arranged, spread_out))]
-    return Sample(copies[0], copies[1:], _copy(peak), count, worth)
+    return Sample(copies[0], copies[1:], _copy(peaks), count, worth)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -46,11 +46,13 @@ class Site:
             self.fold()
         self._waiting.append(sample)
         self._waiting_elements += sample.x.numel() + 128
-        self.sums["samples"] += sample.count
         self.sums["worth"] += sample.worth
-        self.peak = np.maximum(self.peak, sample.peak.numpy())
-        if not self.earlier_peaks or self.sums["samples"] >= 2 * self.earlier_peaks[-1][0]:
-            self.earlier_peaks = [*self.earlier_peaks[-1:], (self.sums["samples"], self.peak)]
+        before = self.sums["samples"]
+        for part, peak in enumerate(sample.peaks.numpy(), 1):
+            self.peak = np.maximum(self.peak, peak)
+            count = self.sums["samples"] = before + sample.count * part // len(sample.peaks)
+            if not self.earlier_peaks or count >= 2 * self.earlier_peaks[-1][0]:
+                self.earlier_peaks = [*self.earlier_peaks[-1:], (count, self.peak)]
         if self._waiting_elements >= SAMPLE_ELEMENTS:
             self.fold()
 
@@ -87,7 +89,13 @@ class Site:
     def merge(self, other: "Site") -> None:
         """Take in the same site's totals from another process."""
         self.roles |= other.roles
-        self.peak, self.earlier_peaks = np.maximum(self.peak, other.peak), []
+        self.peak = np.maximum(self.peak, other.peak)
+        self.earlier_peaks = [
+            (count + more, np.maximum(peak, other_peak))
+            for (count, peak), (more, other_peak) in zip(
+                self.earlier_peaks, other.earlier_peaks, strict=False
+            )
+        ]
         self._increase(other.sums)
 
     def _increase(self, sums: dict[str, Any]) -> None:

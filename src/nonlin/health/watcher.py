@@ -55,7 +55,7 @@ class Watcher(Walker):
             data = inputs[0].flatten()[:: 1 + 2 * (inputs[0].numel() // 2**16)].cpu().double()
             self.record.data.update(
                 count=len(data), sum=data.sum().item(), squares=data.dot(data).item()
-            )  # type: ignore[call-overload]
+            )
         super().begin(root, args, kwargs)
 
     def end(self, root: nn.Module, output: object) -> None:
@@ -72,12 +72,14 @@ class Watcher(Walker):
     def returned(self, module: nn.Module, output: object) -> None:
         if self._suspect is None and any(map(_is_broken, _float_tensors(output))):
             weights = [*module.parameters(), *module.buffers()]
-            has_bad_weights = any(each.is_floating_point() and _is_broken(each) for each in weights)
+            has_bad_weights = any(map(_is_broken, weights))
             cause = "weights" if has_bad_weights else "arithmetic"
             self._suspect = self.paths[module], "input" if self._has_bad_input else cause
 
     def visit(self, name: str, module: str, call: Call, mask: Mask | None) -> Then | None:
-        x = call.x if call.x.ndim > 1 else call.x.reshape(1, -1)
+        x, origin = call.x, self.origins.get(call.x)
+        if x.ndim < 2:  # One sample straight from a layer, or else many of a single unit.
+            x = x.reshape(1, -1) if origin and origin.dim else x.reshape(-1, 1)
         dim = self.origins.unit_dim(x)
         keep = mask.fitted(x, dim) if mask else None
         try:
@@ -97,7 +99,7 @@ class Watcher(Walker):
             site.fold()
             site.formula = call.formula
         site.add(sample)
-        if (origin := self.origins.get(call.x)) and origin.is_normalised:
+        if origin and origin.is_normalised:
             site.roles.add("normalised")
         if call.up is not None:
             site.roles.add("gate")
@@ -114,8 +116,8 @@ class Watcher(Walker):
 
 def _is_broken(tensor: Tensor) -> bool:
     """Whether it holds NaN or +inf. A -inf alone is how masks are written."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or not tensor.numel():
-        return False
     tensor = tensor.detach()
+    if not is_signal(tensor) or tensor.is_meta or not tensor.numel():
+        return False
     # The sum is the quickest pass, but it can overflow.
     return not math.isfinite(tensor.sum()) and not float(tensor.max()) < math.inf

@@ -121,11 +121,13 @@ def _read(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]
         return None
     # Bad arguments are left for the function itself to refuse.
     with suppress(ValueError, TypeError, RuntimeError, IndexError):
+        if name == "rrelu" and "training" in kwargs:
+            kwargs["training"] = False  # Its mean slope stands for the random ones.
         if name == "glu":
             up, gate = x.chunk(2, others[0] if others else kwargs.get("dim", -1))
             return Call(sigmoid.formula, gate, (), False, "sigmoid", up)
         if any(isinstance(each, Tensor) for each in (*others, *kwargs.values())):
-            found = capture(lambda traced: func(traced, *others, **kwargs), like=x)
+            found = capture(lambda traced: _apply(func, traced, others, kwargs), like=x)
         else:
             found = _captured(func, tuple(others), tuple(kwargs.items()))
         return Call(found.formula, x, found.tensors, found.inplace, name)
@@ -134,4 +136,10 @@ def _read(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]
 
 @functools.lru_cache(maxsize=256)
 def _captured(func: Callable[..., Any], others: tuple[Any, ...], keywords: Any) -> Capture:
-    return capture(lambda traced: func(traced, *others, **dict(keywords)))
+    return capture(lambda traced: _apply(func, traced, others, dict(keywords)))
+
+
+def _apply(func: Callable[..., Any], traced: Any, others: Any, kwargs: dict[str, Any]) -> Any:
+    if getattr(Tensor, func.__name__, None) is func:  # A method takes only a real tensor.
+        return getattr(traced, func.__name__)(*others, **kwargs)
+    return func(traced, *others, **kwargs)

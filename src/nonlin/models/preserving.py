@@ -3,10 +3,13 @@
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from nonlin.models.patch import set_class
 
 
 @contextmanager
@@ -30,6 +33,18 @@ def preserved(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    """If the body fails, each module gets back its class, children and attributes."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(set_class, module, type(module))
+            for table in (vars(module), module._modules):
+                undo.callback(_refill, table, dict(table))
+        yield
+        undo.pop_all()
+
+
 def _lend_copies(module: nn.Module, copies: dict[int, Tensor], undo: ExitStack) -> None:
     """The run gets copies of what it may write into, so a graph that holds one stays valid."""
     for name, buffer in list(module._buffers.items()):
@@ -43,6 +58,6 @@ def _lend_copies(module: nn.Module, copies: dict[int, Tensor], undo: ExitStack) 
         module.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
 
 
-def _refill(table: dict[str, object], content: dict[str, object]) -> None:
+def _refill(table: dict[str, Any], content: dict[str, Any]) -> None:
     table.clear()
     table.update(content)

@@ -1,0 +1,139 @@
+import copy
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import nonlin
+from nonlin.health import HealthWarning
+from nonlin.ops.guard import is_watched
+from support.models import rows, stack
+
+pytestmark = pytest.mark.cpu_only
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(), nn.Linear(32, 1))
+
+
+def train(model, steps, batch=64, before_step=lambda step: None):
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(steps):
+        before_step(step)
+        optimiser.zero_grad()
+        model(torch.randn(batch, 8)).square().mean().backward()
+        optimiser.step()
+
+
+def test_training_is_the_same_to_the_bit():
+    watched = network()
+    plain = copy.deepcopy(watched)
+    with nonlin.monitor(watched, every=2) as monitor:
+        for model in (watched, plain):
+            torch.manual_seed(1)
+            train(model, 5)
+    assert all(map(torch.equal, watched.parameters(), plain.parameters()))
+    assert (monitor.steps, monitor.report().verdict) == (5, "healthy")
+    assert not any(map(is_watched, watched.modules()))
+
+
+def test_it_says_when_units_began_to_die():
+    model = network()
+
+    def kill(step):
+        model[0].bias.data[: {12: 8, 27: 24}.get(step, 0)] = -10
+
+    with (
+        nonlin.monitor(model, every=5) as monitor,
+        pytest.warns(HealthWarning, match="dead_units at layer 1 since step 15") as warned,
+    ):
+        train(model, 41, before_step=kill)
+    assert len(warned) == 1
+    assert [(each.kind, each.step) for each in monitor.findings] == [("dead_units", 15)]
+    assert "by step 15" in str(monitor.report())
+
+
+def test_scalars_reach_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    model = network()
+    with SummaryWriter(tmp_path) as writer, nonlin.monitor(model, 3, writer.add_scalar) as monitor:
+        train(model, 7)
+        torch.save(copy.deepcopy(model), io.BytesIO())
+    events = EventAccumulator(str(tmp_path)).Reload().Scalars("gradient_norm/1")
+    assert [event.step for event in events] == [0, 3, 6]
+    assert events[-1].value == pytest.approx(monitor.report().layers[0].gradient_norm)
+
+
+def test_small_batches_add_up_and_evaluation_is_no_step():
+    model = network()
+    with nonlin.monitor(model, every=1) as monitor:
+        train(model, 3, batch=8)
+        assert monitor.report().verdict == "not enough data"
+        with torch.no_grad():
+            model(torch.randn(99, 8))
+        train(model, 1, batch=8)
+    assert (monitor.steps, monitor.report().layers[0].samples) == (4, 32)
+
+
+def test_an_exception_or_a_skipped_backward_does_no_harm():
+    model = network()
+    with nonlin.monitor(model, every=1) as monitor:
+        with pytest.raises(RuntimeError):
+            model(torch.randn(64, 9))
+        assert not torch._C._len_torch_function_stack() and not is_watched(model[1])
+        model(torch.randn(64, 8))
+        train(model, 1)
+    assert monitor.report().layers[0].gradient_norm > 0
+
+
+def test_an_accelerated_model_under_checkpointing_called_twice():
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = stack()
+
+        def forward(self, x):
+            return checkpoint(self.layers, x, use_reentrant=False)
+
+    model, x = Checkpointed(), rows()
+    nonlin.accelerate(model)
+    for every in (1, 2):
+        with nonlin.monitor(model, every) as monitor:
+            for _ in range(2):
+                (model(x).square().mean() + model(x).square().mean()).backward()
+        assert all(layer.gradient_norm for layer in monitor.report().layers)
+
+
+@pytest.mark.parametrize("inner", [True, False])
+def test_a_compiled_model(inner):
+    model = network()
+    torch.compiler.reset()
+    runs = []
+    compiled = torch.compile(model, backend=lambda graph, _: lambda *x: runs.append(1) or graph(*x))
+    with nonlin.monitor(model if inner else compiled, every=3) as monitor:
+        train(compiled, 6)
+    assert len(runs) == 4  # All but the two checked steps ran as one graph.
+    (layer,) = monitor.report().layers
+    assert (monitor.steps, layer.samples) == (6, 64) and layer.gradient_norm > 0
+
+
+def test_the_figures_cover_all_ranks(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    start = [sys.executable, Path(__file__).with_name("ddp_worker.py"), tmp_path / "store"]
+    with (
+        subprocess.Popen([*start, "0"], env=environment, stdout=subprocess.PIPE) as first,
+        subprocess.Popen([*start, "1"], env=environment, stdout=subprocess.PIPE) as second,
+    ):
+        reports = [json.loads(each.communicate()[0].splitlines()[-1]) for each in (first, second)]
+    assert reports[0] == reports[1]
+    # Each rank alone has three quarters of its units silent.
+    assert [reports[0][name] for name in ("samples", "silent", "firing_rate")] == [80, 0.5, 0.25]
