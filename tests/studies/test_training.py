@@ -46,6 +46,16 @@ def test_a_stack_gives_the_results_of_a_plain_torch_loop(peers, hidden):
         assert np.mean(result.test) == pytest.approx(accuracy, abs=1e-12)
 
 
+def test_a_brief_heat_compiles_nothing_and_scores_as_its_kernels_do():
+    task = TableTask(make_dataset(*blobs()), 8, steps=30, metric="log_loss")
+    who = contestant("learned b = 0.7; sigmoid(b * x) * atan(x)")
+    (heat,) = task.train([Run(who, 0, 0.03, tested=False)])
+    assert not who.activation.formula.plans
+    (final,) = task.train([Run(who, 0, 0.03)])
+    assert who.activation.formula.plans
+    assert heat.validation == pytest.approx(final.validation, rel=1e-4)
+
+
 @pytest.mark.parametrize("has_kernels", [True, False])
 def test_adam_is_torchs_at_each_networks_rate(has_kernels, monkeypatch):
     monkeypatch.setattr(adam, "uses_kernel", lambda *tensors: has_kernels)

@@ -93,6 +93,14 @@ def test_each_activation_gets_the_rate_that_its_validation_score_prefers(sign):
     assert report.warnings == ["At the grid's edge, 1: sigmoid. Try higher rates."]
 
 
+def test_leaders_that_are_level_are_named():
+    report = nonlin.compare(
+        lambda f, *_: f is not nonlin.tanh, activations=["relu", "gelu", "tanh"]
+    )
+    assert report.winner is None
+    assert "cannot tell relu from gelu." in str(report)
+
+
 def test_diverging_never_pays():
     def train(activation, seed, lr):
         lucky = 1.0 if seed == 0 else math.nan

@@ -15,6 +15,10 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    @property
+    def is_detectable(self) -> bool:
+        return self.low > 0 or self.high < 0
+
     def turned(self, sign: int) -> "Interval":
         return Interval(sign * self.mean, *sorted([sign * self.low, sign * self.high]))
 

@@ -130,11 +130,13 @@ class Comparison(Report):
         }
 
     def tables(self) -> list[Table]:
-        return [
-            self._scores(),
-            self._differences(),
-            Table(f"Verdict: {self.verdict}", [], [], self.warnings),
-        ]
+        shown = {pair: each for pair, each in self.differences.items() if self._is_shown(pair)}
+        level = [f"{a} from {b}" for (a, b), each in shown.items() if not each.is_detectable]
+        notes = (
+            [f"The data cannot tell {', or '.join(level)}."] if 0 < len(level) < len(shown) else []
+        )
+        verdict = Table(f"Verdict: {self.verdict}", [], [], [*notes, *self.warnings])
+        return [self._scores(), self._differences(shown), verdict]
 
     def _scores(self) -> Table:
         columns = ["activation", "lr", self.metric, "95% interval", "train-test gap", "diverged"]
@@ -158,13 +160,12 @@ class Comparison(Report):
             f"Test scores over {self.seeds} seeds", columns, rows, [self.description, note]
         )
 
-    def _differences(self) -> Table:
+    def _differences(self, shown: dict[tuple[str, str], Interval]) -> Table:
         rows = [
-            [*pair, each.mean, _span(each.low, each.high), each.low > 0 or each.high < 0]
-            for pair, each in self.differences.items()
-            if self._is_shown(pair)
+            [*pair, each.mean, _span(each.low, each.high), each.is_detectable]
+            for pair, each in shown.items()
         ]
-        note = f"The intervals hold for all {len(self.differences)} pairs at once."
+        note = f"Corrected for the number of pairs tested, {len(self.differences)}."
         columns = ["first", "second", "first - second", "95% interval", "detectable"]
         return Table("Paired differences", columns, rows, [note])
 

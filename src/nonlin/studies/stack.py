@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nonlin.kernels.plain import evaluate
 from nonlin.studies.contestant import Contestant
 from nonlin.studies.task import Run
 
@@ -55,10 +56,12 @@ def initial_weights(shape: Shape, run: Run) -> list[Tensor]:
 class Stack:
     """Maps (network, feature, row) to (network, output, row).
 
-    With the rows last, a softmax over a few classes runs along whole vectors.
+    With the rows last, a softmax over a few classes runs along whole vectors. A stack that
+    `is_brief` would not earn back the time that new formulas' kernels take to compile.
     """
 
-    def __init__(self, shape: Shape, runs: Sequence[Run]) -> None:
+    def __init__(self, shape: Shape, runs: Sequence[Run], is_brief: bool = False) -> None:
+        self._activate = _without_compiling if is_brief else _activate
         layers = zip(*(initial_weights(shape, run) for run in runs), strict=True)
         self.weights = [torch.stack(layer).requires_grad_() for layer in layers]
         self.biases = [w.new_zeros(*w.shape[:2], 1).requires_grad_() for w in self.weights]
@@ -81,9 +84,11 @@ class Stack:
         for weight, bias, values in zip(self.weights, self.biases, self._values):  # noqa: B905
             x = torch.bmm(weight, x).add_(bias)
             if len(self._sizes) == 1:
-                x = _activate(self._contestants[0], x, values[0])
+                x = self._activate(self._contestants[0], x, values[0])
             else:
-                x = torch.cat([*map(_activate, self._contestants, x.split(self._sizes), values)])
+                x = torch.cat(
+                    [*map(self._activate, self._contestants, x.split(self._sizes), values)]
+                )
         return torch.bmm(self.weights[-1], x).add_(self.biases[-1])
 
 
@@ -91,3 +96,10 @@ def _activate(contestant: Contestant, x: Tensor, values: dict) -> Tensor:
     if contestant.gated:
         return contestant.activation.gated(x, layout="first", dim=1, **values)
     return contestant.activation(x, **values)
+
+
+def _without_compiling(contestant: Contestant, x: Tensor, values: dict) -> Tensor:
+    bound = None if contestant.gated else contestant.activation.bound(**values)
+    if bound is None:
+        return _activate(contestant, x, values)
+    return evaluate(bound[0].key, (x, *bound[1]), x.dtype)

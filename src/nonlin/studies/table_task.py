@@ -19,6 +19,9 @@ from nonlin.studies.task import DIVERGED, Result, Run, Task, block_scores
 
 # A job's parameters and one batch's activations, in all. More would only spill from the cache.
 _JOB_ELEMENTS = 2**20
+# Up to this many calls of an activation, on this many elements in all, torch's own operations
+# lose less time than compiling would take.
+_BRIEF_CALLS, _BRIEF_ELEMENTS = 400, 2**20
 _MOST_PARAMETERS = 10**8
 # Random rows on which the training score and the learning curves are measured.
 TRAIN_ROWS, CURVE_ROWS = 1024, 256
@@ -86,7 +89,7 @@ class TableTask(Task):
 
     def train(self, runs: Sequence[Run]) -> list[Result]:
         first = runs[0]
-        stack = Stack(self.shapes[first.contestant.gated], runs)
+        stack = Stack(self.shapes[first.contestant.gated], runs, self._is_brief(first))
         steps, checkpoints = first.steps(self.steps), first.checkpoints(self.steps)
         adam = StackedAdam(stack.trained, steps)
         curves, times, watched = {}, [], self.validation.head(CURVE_ROWS)
@@ -121,6 +124,13 @@ class TableTask(Task):
         if self.classes:
             return -outputs.log_softmax(1).gather(1, y[:, None]).squeeze(1)
         return (outputs.squeeze(1) - y) ** 2
+
+    def _is_brief(self, run: Run) -> bool:
+        steps, hidden = run.steps(self.steps), self.shapes[False].hidden
+        elements = (steps * self.batch + len(self.validation.y)) * sum(hidden)
+        return (
+            not run.tested and steps * len(hidden) <= _BRIEF_CALLS and elements <= _BRIEF_ELEMENTS
+        )
 
     def _scores(self, outputs: Tensor, split: Split, rows: slice = slice(None)) -> Tensor:
         losses = self.losses(outputs, split.y[rows]).double()
