@@ -84,9 +84,9 @@ def report(result, figure):
     left.legend()
     for (name, start), (rate, each) in scores.items():
         print(f"{name:8}{start:11}accuracy {spread(each, '.1f')} at rate {rate:.3f}")
-        right.plot([f"{name}\n{start}"] * len(each), each, f"C{NAMES.index(name)}o", alpha=0.6)
-    right.set(title="After training, each seed", ylabel="test accuracy, %")
-    right.tick_params("x", labelsize=8)
+        right.plot(each, [f"{name}, {start}"] * len(each), f"C{NAMES.index(name)}o", alpha=0.6)
+    right.set(title="After training, each seed", xlabel="test accuracy, %")
+    right.invert_yaxis()
 
 
 if __name__ == "__main__":

@@ -50,9 +50,10 @@ def measure(seeds=30, steps=2000, side=128):
 def report(result, figure):
     steps, curves, surfaces = result
     left, *panels = figure.subplots(1, 3)
+    taken = steps // CHECKS * torch.arange(1, CHECKS + 1)
     for (name, rate), scores in curves.items():
-        print(f"{name:6} at {rate}: accuracy {spread(scores[-1], '.1f')}")
-        taken = steps // CHECKS * torch.arange(1, CHECKS + 1)
+        early, final = spread(scores[0], ".1f"), spread(scores[-1], ".1f")
+        print(f"{name:6} at {rate}: {early} after {taken[0]} steps, {final} after {taken[-1]}")
         style = ("C0" if name == "tanh" else "C1") + ("--" if rate == RATES[0] else "-")
         left.plot(taken, scores.mean(1), style, label=f"{name} at {rate}")
     left.set(xlabel="SGD steps", ylabel="test accuracy, %")
@@ -63,7 +64,8 @@ def report(result, figure):
 
     for axes, (name, z) in zip(panels, surfaces.items(), strict=True):
         print(f"{name:6} roughness {spread(roughness(z), '.4f')}")
-        axes.contourf(z[0], 24, extent=(-4, 4, -4, 4))
+        levels = z[0].quantile(torch.linspace(0.02, 0.98, 20)).unique()
+        axes.contour(z[0], levels, colors="C0", linestyles="-", linewidths=1, extent=(-4, 4, -4, 4))
         axes.set(title=f"A random {name} network", aspect="equal")
     ratio = roughness(surfaces["relu"]) / roughness(surfaces["swish"])
     print(f"relu over swish: {spread(ratio, '.2f')}, least {ratio.min():.2f}")

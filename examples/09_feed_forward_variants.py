@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from common import main, spread
+import torch
+from common import main, paired, spread
 from scipy.stats import spearmanr
 
 import nonlin
@@ -22,7 +23,7 @@ PUBLISHED = {
 }
 
 
-def measure(seeds=3, steps=300, width=48, layers=2, store=None):
+def measure(seeds=5, steps=300, width=48, layers=2, store=None):
     with tempfile.TemporaryDirectory() as folder:
         # Python's language reference. It repeats passages, which would leak into the test text.
         paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
@@ -45,6 +46,9 @@ def report(comparison, figure):
 
     scores = [(PUBLISHED[entry.name], entry.test) for entry in comparison.entries]
     print(f"Rank correlation with the published order: {spearmanr(scores).statistic:.2f}")
+    by_name = {entry.name: entry.test_by_seed for entry in comparison.entries}
+    better, worse = torch.tensor([by_name[name] for name in PUBLISHED]).chunk(2)
+    print(f"The published best four less the rest: {paired(better.mean(0), worse.mean(0))}")
 
 
 if __name__ == "__main__":
