@@ -63,6 +63,8 @@ _TOOLS = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in _TOOLS.values():
+        return importlib.import_module(f"nonlin.{name}")
     if name not in _TOOLS:
         raise AttributeError(f"module 'nonlin' has no attribute {name!r}")
     return getattr(importlib.import_module(f"nonlin.{_TOOLS[name]}"), name)
