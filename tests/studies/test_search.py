@@ -88,11 +88,11 @@ def test_a_search_of_one_unit_goes_through_the_whole_space(monkeypatch):
 
 
 def test_it_finds_a_periodic_activation_where_one_is_needed(trained):
-    x = np.random.default_rng(0).uniform(-1, 1, (1000, 1))
-    options = {"hidden": 3, "steps": 400, "lrs": [0.03, 0.1, 0.3], "seeds": 5}
-    report = nonlin.search(x, np.sin(7 * x[:, 0]), candidates=20, finalists=3, **options)
+    x = np.random.default_rng(0).laplace(size=(1000, 4))
+    options = {"hidden": 8, "steps": 400, "lrs": [0.03, 0.1, 0.3], "seeds": 5}
+    report = nonlin.search(x, np.sin(1.5 * x).sum(1), candidates=20, finalists=3, **options)
     assert report.winner in ("sin(x)", "cos(x)")
-    assert report.entries[0].test > 0.9
+    assert report.entries[0].test > 0.99
     assert report.module()(torch.zeros(3)).shape == (3,)
     assert report.to_html().count("<svg") == 3
 

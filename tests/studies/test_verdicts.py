@@ -38,12 +38,25 @@ def test_the_intervals_are_scipys_paired_ones_with_bonferronis_correction():
         assert (found.low, found.high) == pytest.approx(tuple(expected))
 
 
-def test_seeds_and_blocks_combine_as_in_welchs_test():
-    seeds, blocks = np.random.default_rng(0).normal(size=(2, 12))
-    seeds = seeds[:5]
-    found = interval(seeds[:, None] - blocks, 0.05)
-    expected = stats.ttest_ind(seeds, blocks, equal_var=False).confidence_interval()
-    assert (found.low, found.high) == pytest.approx(tuple(expected))
+@pytest.mark.parametrize(("seeds", "luck"), [(2, 0.5), (3, 0.5), (10, 3)])
+def test_an_interval_covers_the_truth_with_few_seeds_or_lucky_test_data(seeds, luck):
+    random = np.random.default_rng(0)
+    tables = random.normal(size=(2000, seeds, 1)) + luck * random.normal(size=(2000, 1, 20))
+    assert np.mean([interval(table, 0.05).is_detectable for table in tables]) <= 0.05
+
+
+def test_against_a_baseline_the_winner_need_not_beat_the_rest():
+    def train(activation, seed, lr):
+        return (activation is not nonlin.relu) + 0.1 * noise(activation.name, seed)
+
+    options = {"activations": ["relu", "gelu", "silu"], "lrs": 1}
+    assert nonlin.compare(train, **options).winner is None
+    report = nonlin.compare(train, baseline="relu", **options)
+    assert set(report.differences) == {("gelu", "relu"), ("silu", "relu")}
+    assert f"{report.ranking[0]} beats relu" in str(report)
+    assert nonlin.compare(train, baseline=report.winner, **options).winner is None
+    with pytest.raises(ValueError, match="baseline must be one of relu, gelu, silu"):
+        nonlin.compare(train, baseline="tanh", **options)
 
 
 @pytest.mark.parametrize(

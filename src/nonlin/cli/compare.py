@@ -18,11 +18,15 @@ Activations = Annotated[
         "By default relu,gelu,silu,tanh,swiglu.",
     ),
 ]
+Baseline = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Test each of the others against this one.")
+]
 
 
 def compare(
     data: options.Data = None,
     activations: Activations = None,
+    baseline: Baseline = None,
     seeds: options.Seeds = None,
     lrs: options.Lrs = None,
     steps: options.Steps = None,

@@ -1,11 +1,10 @@
 """`nonlin.compare`."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from nonlin.studies.checks import count, rate_grid, require
+from nonlin.studies.checks import count, one_of, rate_grid, require
 from nonlin.studies.contestant import Contestant, contestants
 from nonlin.studies.report import Comparison
 from nonlin.studies.runner import Runner
@@ -21,6 +20,7 @@ def compare(
     y: Any = None,
     *,
     activations: Any = DEFAULT_ACTIVATIONS,
+    baseline: str | None = None,
     seeds: int | None = None,
     lrs: Sequence[float] | None = None,
     store: str | os.PathLike[str] | None = None,
@@ -35,6 +35,8 @@ def compare(
             file; or a function `train(activation, seed, lr) -> score`. By default, two spirals.
         activations: Names, formula text, functions or activations, or a dict that names them.
             Text may start with "gated" or "learned".
+        baseline: One of their names. Each other is tested against it alone, and the winner is
+            the best that beats it.
         seeds: Runs at each learning rate: 10, or 5 for text.
         lrs: The learning rates from which each activation gets its own.
         store: An SQLite file that keeps every finished run. The same call resumes from it.
@@ -46,14 +48,15 @@ def compare(
     """
     require("scipy", "joblib")
     entered = contestants(activations)
+    if baseline is not None:
+        one_of("baseline", baseline, [each.name for each in entered])
     task = make_task(data, y, options)
     rates, used_seeds = grid(task, lrs, seeds)
     for contestant in entered:
         task.check(contestant)
     with Runner(task, store, jobs, progress) as runner:
         ranked = contest(runner, entered, rates, used_seeds)
-    pairs = list(itertools.combinations([each.name for each in ranked], 2))
-    return Comparison(task, entered, ranked, rates, pairs)
+    return Comparison(task, entered, ranked, rates, [] if baseline is None else [baseline])
 
 
 def grid(task: Task, lrs: Any, seeds: int | None) -> tuple[list[float], range]:

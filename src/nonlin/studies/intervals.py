@@ -26,19 +26,15 @@ class Interval(NamedTuple):
 def interval(values: np.ndarray, alpha: float) -> Interval:
     """For the mean of a table of seeds by test blocks, both taken as random samples.
 
-    Seeds alone would miss that all of them share one test set. The two variances add, with Welch
-    and Satterthwaite's degrees of freedom; their interaction is counted twice, on the safe side.
-    With one block this is Student's interval.
+    Seeds alone would miss that all of them share one test set. Each gives a Student's interval,
+    and their squares add (Banerjee, 1961): Welch's rule is too bold with two or three seeds.
+    Their interaction is counted twice, on the safe side.
     """
     from scipy.special import stdtrit
 
     samples = [means for means in (values.mean(1), values.mean(0)) if len(means) > 1]
-    variances = np.array([means.var(ddof=1) / len(means) for means in samples])
-    mean, total = float(values.mean()), variances.sum()
-    if total == 0:
-        return Interval(mean, mean, mean)
-    freedom = 1 / ((variances / total) ** 2 / [len(means) - 1 for means in samples]).sum()
-    half = -float(stdtrit(freedom, alpha / 2)) * math.sqrt(total)
+    halves = [stdtrit(len(s) - 1, alpha / 2) * s.std(ddof=1) / math.sqrt(len(s)) for s in samples]
+    mean, half = float(values.mean()), math.hypot(*halves)
     return Interval(mean, mean - half, mean + half)
 
 

@@ -1,5 +1,6 @@
 """What a comparison found."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -49,9 +50,9 @@ class Comparison(Report):
         entered: Sequence[Contestant],
         ranked: Sequence[Standing],
         lrs: Sequence[float],
-        pairs: Sequence[tuple[str, str]],
+        baselines: Sequence[str] = (),
     ) -> None:
-        """`pairs` are the claims to test: that the first is better than the second."""
+        """A winner has to beat the `baselines` or, without any, every other activation."""
         self.description, self.metric, self.lrs = task.description, task.metric, list(lrs)
         self.higher_is_better, self._has_steps = task.higher_is_better, task.has_steps
         self._sign = 1 if task.higher_is_better else -1
@@ -60,6 +61,13 @@ class Comparison(Report):
         self.ranking = [each.name for each in ranked]
         self.seeds = len(ranked[0].results[0])
 
+        self.baselines = list(baselines)
+        self._challengers = [name for name in self.ranking if name not in baselines]
+        pairs = list(
+            itertools.product(self._challengers, baselines)
+            if baselines
+            else itertools.combinations(self.ranking, 2)
+        )
         self._has_test = any(run.test for each in ranked for row in each.results for run in row)
         # Bonferroni's correction. A score that also chose the rate had that many more chances.
         alpha = ALPHA / len(pairs) / (1 if self._has_test else len(lrs))
@@ -72,7 +80,9 @@ class Comparison(Report):
 
     def _wins(self, name: str, leads: dict[tuple[str, str], Interval]) -> bool:
         own = [lead for pair, lead in leads.items() if pair[0] == name]
-        return len(own) == len(self.ranking) - 1 and all(lead.low > 0 for lead in own)
+        return len(own) == (len(self.baselines) or len(self.ranking) - 1) and all(
+            lead.low > 0 for lead in own
+        )
 
     def _beats_guessing(self, standing: Standing, task: Task, tried: int) -> bool:
         """Otherwise the activation that learns least would win on noise, by overfitting least."""
@@ -118,10 +128,12 @@ class Comparison(Report):
 
     @property
     def verdict(self) -> str:
-        return "no detectable difference" if self.winner is None else f"{self.winner} wins"
+        if not self.baselines:
+            return "no detectable difference" if self.winner is None else f"{self.winner} wins"
+        return f"{self.winner or 'nothing detectably'} beats {' and '.join(self.baselines)}"
 
     def to_dict(self) -> dict[str, Any]:
-        names = "description metric higher_is_better seeds lrs winner verdict ranking warnings"
+        names = "description metric higher_is_better seeds lrs baselines winner verdict ranking warnings"
         pairs = self.differences.items()
         return {
             **{name: getattr(self, name) for name in names.split()},
@@ -133,20 +145,23 @@ class Comparison(Report):
         shown = {pair: each for pair, each in self.differences.items() if self._is_shown(pair)}
         level = [f"{a} from {b}" for (a, b), each in shown.items() if not each.is_detectable]
         notes = (
-            [f"The data cannot tell {', or '.join(level)}."] if 0 < len(level) < len(shown) else []
+            [f"The data cannot tell {', or '.join(level)}."]
+            if 0 < len(level) < len(shown) and not self.winner
+            else []
         )
         verdict = Table(f"Verdict: {self.verdict}", [], [], [*notes, *self.warnings])
         return [self._scores(), self._differences(shown), verdict]
 
     def _scores(self) -> Table:
-        columns = ["activation", "lr", self.metric, "95% interval", "train-test gap", "diverged"]
-        columns += ["parameters", "time a step" if self._has_steps else "time a run"]
+        columns = ["activation", "lr", self.metric, "95% interval", "seeds' sd", "train-test gap"]
+        columns += ["diverged", "parameters", "time a step" if self._has_steps else "time a run"]
         rows = [
             [
                 each.name,
                 f"{each.lr:g}",
                 _score(each.test),
                 _span(each.low, each.high),
+                None if math.isnan(each.test) else statistics.stdev(each.test_by_seed),
                 each.gap,
                 f"{each.diverged} ({sum(each.diverged_by_lr)})",
                 each.parameters,
@@ -165,12 +180,15 @@ class Comparison(Report):
             [*pair, each.mean, _span(each.low, each.high), each.is_detectable]
             for pair, each in shown.items()
         ]
-        note = f"Corrected for the number of pairs tested, {len(self.differences)}."
+        note = (
+            "Judge by these: luck that both share cancels here, but not in the scores' intervals. "
+            f"Corrected for the number of pairs tested, {len(self.differences)}."
+        )
         columns = ["first", "second", "first - second", "95% interval", "detectable"]
         return Table("Paired differences", columns, rows, [note])
 
     def _is_shown(self, pair: tuple[str, str]) -> bool:
-        return pair[0] == self.ranking[0]
+        return len(self.baselines) == 1 or pair[0] == (self.winner or self._challengers[0])
 
     def figures(self) -> list[Figure]:
         rates = {each.name: (each.validation_by_lr, each.lr) for each in self.entries}

@@ -10,7 +10,6 @@ from nonlin.display import Figure, Table
 from nonlin.studies import plots
 from nonlin.studies.contestant import Contestant
 from nonlin.studies.heats import BASELINES, Shortlist
-from nonlin.studies.intervals import Interval
 from nonlin.studies.report import Comparison
 from nonlin.studies.standing import Standing
 from nonlin.studies.task import Task
@@ -29,9 +28,8 @@ class Search(Comparison):
         lrs: Sequence[float],
         found: Shortlist,
     ) -> None:
-        self.formulas = [each.name for each in ranked if each.name not in BASELINES]
-        pairs = [(formula, baseline) for formula in self.formulas for baseline in BASELINES]
-        super().__init__(task, entered, ranked, lrs, pairs)
+        super().__init__(task, entered, ranked, lrs, BASELINES)
+        self.formulas = self._challengers
         self._entered = {each.name: each for each in entered}
         self.dropped, self.semifinalists = found.dropped, len(found.semifinals)
         # Every trained candidate's validation score in its heat, or None if it diverged.
@@ -45,18 +43,6 @@ class Search(Comparison):
     def module(self, formula: str | None = None) -> ActivationModule:
         """A finalist, by default the best, with its parameters learned as they were here."""
         return self._entered[formula or self.formulas[0]].module()
-
-    @property
-    def verdict(self) -> str:
-        if self.winner is None:
-            return "no detectable improvement on all of relu, gelu and silu"
-        return f"{self.winner} beats relu, gelu and silu"
-
-    def _wins(self, name: str, leads: dict[tuple[str, str], Interval]) -> bool:
-        return name in self.formulas and all(leads[name, each].low > 0 for each in BASELINES)
-
-    def _is_shown(self, pair: tuple[str, str]) -> bool:
-        return pair[0] == (self.winner or self.formulas[0])
 
     def to_dict(self) -> dict[str, Any]:
         names = ("formulas", "dropped", "semifinalists", "candidates")
