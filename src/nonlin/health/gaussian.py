@@ -16,6 +16,8 @@ _PLACES = (1 + _NODES * (1 - 1e-13)) / 2
 _HALF = np.concatenate([np.geomspace(1e-8, 0.25, 14), np.arange(0.5, 8, 0.25), np.arange(8, 38)])
 _EDGES = np.concatenate([-_HALF[::-1], [0], _HALF])
 _PARTS, _LEVELS, _MOST_PANELS, _TOLERANCE = 8, 10, 20_000, 1e-11
+# A long formula holds many arrays of this many panels.
+_AT_ONCE = 2_000
 
 Integrand = Callable[[np.ndarray], np.ndarray]
 
@@ -42,6 +44,7 @@ def normal_means(functions: Integrand) -> np.ndarray:
 
 
 def _panels(functions: Integrand, starts: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    z = starts[:, None] + widths[:, None] * _PLACES
-    density = np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
-    return (functions(z) * density) @ _WEIGHTS * widths
+    points = starts[:, None] + widths[:, None] * _PLACES
+    pieces = np.split(points, range(_AT_ONCE, len(points), _AT_ONCE))
+    sums = [(functions(z) * np.exp(-z * z / 2)) @ _WEIGHTS for z in pieces]
+    return np.concatenate(sums, 1) * widths / np.sqrt(2 * np.pi)
