@@ -133,10 +133,11 @@ class Comparison(Report):
         return f"{self.winner or 'nothing detectably'} beats {' and '.join(self.baselines)}"
 
     def to_dict(self) -> dict[str, Any]:
-        names = "description metric higher_is_better seeds lrs baselines winner verdict ranking warnings"
+        names = "description metric higher_is_better seeds lrs baselines winner verdict ranking"
         pairs = self.differences.items()
         return {
             **{name: getattr(self, name) for name in names.split()},
+            "warnings": self.warnings,
             "entries": [asdict(each) for each in self.entries],
             "differences": [{"first": a, "second": b, **each._asdict()} for (a, b), each in pairs],
         }
