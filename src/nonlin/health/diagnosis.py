@@ -13,9 +13,9 @@ from nonlin.health.findings import Thresholds
 from nonlin.health.masks import without_padding
 from nonlin.health.report import Diagnosis
 from nonlin.health.watcher import Watcher
-from nonlin.models.acceleration import _require_module
+from nonlin.models.acceleration import require_module
 from nonlin.models.preserving import preserved
-from nonlin.models.runner import _float_tensors
+from nonlin.models.runner import float_tensors
 
 
 def diagnose(
@@ -38,7 +38,7 @@ def diagnose(
         thresholds: Any of the fields of `Thresholds`.
         max_batches: Stop after this many.
     """
-    _require_module(model, "diagnose")
+    require_module(model, "diagnose")
     limits = Thresholds.of(thresholds)
     if max_batches is not None and max_batches < 1:
         raise ValueError(f"max_batches must be at least 1, but got {max_batches!r}.")
@@ -67,10 +67,10 @@ def _run(
     output = root(*inputs.args, **inputs.kwargs)
     watcher.end(root, output)
     own = output.get("loss") if isinstance(output, Mapping) else None
-    ends = list(_float_tensors(own if loss is None else apply_loss(loss, output, targets)))
+    ends = list(float_tensors(own if loss is None else apply_loss(loss, output, targets)))
     if ends and watcher.record.non_finite is None and not ends[0].isfinite().all():
         watcher.record.non_finite = "(the loss)", "arithmetic"
-    ends = [each for each in ends or _float_tensors(output) if each.requires_grad]
+    ends = [each for each in ends or float_tensors(output) if each.requires_grad]
     edges, watcher.edges = watcher.edges, []
     if not ends or not edges:
         return None

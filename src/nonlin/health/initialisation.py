@@ -14,7 +14,7 @@ from nonlin.health.gaussian import normal_means
 from nonlin.health.masks import Mask
 from nonlin.health.origins import Weights
 from nonlin.health.walker import Then, Walker
-from nonlin.models.acceleration import _require_module
+from nonlin.models.acceleration import require_module
 from nonlin.models.inputs import Inputs, Sizes, make_inputs
 from nonlin.models.interception import Call
 from nonlin.models.naming import name_of
@@ -34,7 +34,7 @@ def init_(model: nn.Module, inputs: object = None) -> nn.Module:
     The model runs once, to show what follows what. `inputs` is a batch for that, and without one
     its shape is guessed from the first layer.
     """
-    _require_module(model, "init_")
+    require_module(model, "init_")
     root = unwrapped(model)
     with torch.inference_mode(False), torch.no_grad(), preserved(model):
         pairing = _Pairing(model.eval())

@@ -13,8 +13,8 @@ from nonlin.health.findings import Finding, Thresholds
 from nonlin.health.report import NOT_ENOUGH_DATA, Diagnosis
 from nonlin.health.walker import Hook
 from nonlin.health.watcher import Record, Watcher
-from nonlin.models.acceleration import _require_module
-from nonlin.models.runner import _float_tensors
+from nonlin.models.acceleration import require_module
+from nonlin.models.runner import float_tensors
 from nonlin.ops.observing import after_backward
 
 # Gets a name, a value and the step, as TensorBoard's `add_scalar` does.
@@ -109,7 +109,7 @@ class Monitor:
             return
         self._watcher.end(model, output)
         self._watcher.edges = []
-        ends = [each for each in _float_tensors(output) if each.grad_fn is not None]
+        ends = [each for each in float_tensors(output) if each.grad_fn is not None]
         for each in ends:
             each.register_hook(self._on_backward)
         if not ends:
@@ -203,7 +203,7 @@ def monitor(
         thresholds: Any of the fields of `Thresholds`.
         all_ranks: With a process group, pool the figures. Every rank then needs its monitor.
     """
-    _require_module(model, "monitor")
+    require_module(model, "monitor")
     if not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a positive integer, but got {every!r}.")
     if log is not None and not callable(log):

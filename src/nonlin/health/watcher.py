@@ -14,7 +14,7 @@ from nonlin.health.masks import Mask
 from nonlin.health.site import Site
 from nonlin.health.walker import Then, Walker
 from nonlin.models.interception import Call, is_signal
-from nonlin.models.runner import _float_tensors
+from nonlin.models.runner import float_tensors
 
 
 @dataclass
@@ -66,11 +66,11 @@ class Watcher(Walker):
         # A module may well make an infinity for a mask. It counts if it reaches what matters.
         if self._suspect is not None and self.record.non_finite is None:
             peaks = [torch.from_numpy(site.peak) for site, _ in self._passed]
-            if any(map(_is_broken, [*peaks, *_float_tensors(output)])):
+            if any(map(_is_broken, [*peaks, *float_tensors(output)])):
                 self.record.non_finite = self._suspect
 
     def returned(self, module: nn.Module, output: object) -> None:
-        if self._suspect is None and any(map(_is_broken, _float_tensors(output))):
+        if self._suspect is None and any(map(_is_broken, float_tensors(output))):
             weights = [*module.parameters(), *module.buffers()]
             has_bad_weights = any(map(_is_broken, weights))
             cause = "weights" if has_bad_weights else "arithmetic"

@@ -20,7 +20,7 @@ def accelerate(model: nn.Module, *, dropout: bool = True) -> AccelerationReport:
     """
     from nonlin.models.planning import plan  # Kept out of `import nonlin`.
 
-    _require_module(model, "accelerate")
+    require_module(model, "accelerate")
     entries = []
     classes = {id(module): patch.original_class(module) for module in model.modules()}
     for place in plan(model, dropout):
@@ -39,12 +39,12 @@ def accelerate(model: nn.Module, *, dropout: bool = True) -> AccelerationReport:
 
 def restore(model: nn.Module) -> None:
     """Undo `accelerate`, in place. A model that was never accelerated is not changed."""
-    _require_module(model, "restore")
+    require_module(model, "restore")
     for module in model.modules():
         patch.remove(module)
 
 
-def _require_module(model: object, verb: str) -> None:
+def require_module(model: object, verb: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"{verb} needs a torch.nn.Module, but got {type(model).__name__}. "

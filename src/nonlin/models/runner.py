@@ -34,7 +34,7 @@ class Runner:
         if self.model.training != training:
             self.model.train(training)
         inputs = self.inputs.map(torch.clone)  # A model may write into its input.
-        return list(_float_tensors(self.model(*inputs.args, **inputs.kwargs)))
+        return list(float_tensors(self.model(*inputs.args, **inputs.kwargs)))
 
     def backward(self, outputs: list[Tensor]) -> list[Tensor]:
         """The gradients of the parameters and inputs that need one."""
@@ -59,14 +59,14 @@ class Runner:
         return self._directions[key]
 
 
-def _float_tensors(output: object) -> Iterator[Tensor]:
+def float_tensors(output: object) -> Iterator[Tensor]:
     if isinstance(output, Tensor):
         if output.is_floating_point() and output.numel():
             yield output
     elif isinstance(output, Mapping):
-        yield from _float_tensors(list(output.values()))
+        yield from float_tensors(list(output.values()))
     elif dataclasses.is_dataclass(output):
-        yield from _float_tensors(vars(output))
+        yield from float_tensors(vars(output))
     elif isinstance(output, tuple | list):
         for item in output:
-            yield from _float_tensors(item)
+            yield from float_tensors(item)

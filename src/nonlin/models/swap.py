@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nonlin.activations.activation import Activation
 from nonlin.activations.registry import get
 from nonlin.display import Report, Table
-from nonlin.models.acceleration import _require_module
+from nonlin.models.acceleration import require_module
 from nonlin.models.inputs import Inputs
 from nonlin.models.preserving import preserved, undone_on_error
 from nonlin.models.runner import Runner
@@ -65,7 +65,7 @@ def swap(
             test of the name.
         inputs: A tensor, a tuple or a dict on which to measure the change, in evaluation mode.
     """
-    _require_module(model, "swap")
+    require_module(model, "swap")
     search = Search(old, new if isinstance(new, nn.Module) else get(new), _filter(layers))
     changes = list(search.changes(model, ""))
     if not changes:
