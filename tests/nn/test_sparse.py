@@ -80,7 +80,8 @@ def test_the_path_is_chosen_call_by_call_from_size_and_density():
     made.up.bias.data -= 0.5
 
     def is_sparse(x):
-        return "FromEntries" in made(x).grad_fn.next_functions[0][0].name()
+        y = made(x)
+        return "FromEntries" in y.grad_fn.next_functions[0][0].name()
 
     misleading = 9 * x
     misleading[::43] = 0  # The rows that are sampled.

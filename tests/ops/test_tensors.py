@@ -107,12 +107,12 @@ def test_a_jagged_tensor():
 
 @pytest.mark.cpu_only
 def test_a_distributed_tensor(x):
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
-        sharded = distribute_tensor(x, init_device_mesh("cpu", (1,)), [Shard(0)])
+        sharded = DTensor.from_local(x, init_device_mesh("cpu", (1,)), [Shard(0)])
         for name in ("gelu", "silu", "elu", "relu"):
             ours, theirs = nonlin.get(name), getattr(F, name)
             assert ours(sharded).placements == (Shard(0),)

@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
+from nonlin.activations import kinds
 from nonlin.formula import Formula
 from nonlin.kernels import cuda, launcher
 from nonlin.kernels.cuda import jit
@@ -46,8 +47,9 @@ def _seeds_as_on_a_gpu(beside):
 @contextmanager
 def _through_triton(*patches):
     backend = mock.patch.object(launcher, "backend_for", lambda _: cuda)
+    always_a_kernel = mock.patch.object(kinds, "_FRESH_ELEMENTS", 0)  # As for a GPU's tensors.
     with ExitStack() as stack:
-        for patch in (backend, *patches):
+        for patch in (backend, always_a_kernel, *patches):
             stack.enter_context(patch)
         # By its code, since several modules have imported the function itself.
         stack.callback(setattr, noise.draw_seeds, "__code__", noise.draw_seeds.__code__)
