@@ -84,6 +84,13 @@ def test_a_weight_whose_memory_was_freed_as_under_fsdp():
     torch.testing.assert_close(torch.autograd.grad(y.sum(), weight), expected)
 
 
+def test_a_weight_that_is_freed_already_is_not_read():
+    x, scale, weight = torch.randn(4, 8), torch.randn(8, requires_grad=True), torch.randn(8, 3)
+    y = nonlin.rms_norm(x, 8, scale) @ weight.requires_grad_()
+    scale.untyped_storage().resize_(0)
+    assert release(y, []) == 0
+
+
 def test_a_changed_source_is_noticed():
     x, weight = torch.randn(4, 8).requires_grad_() * 1, torch.randn(8, 3, requires_grad=True)
     y = nonlin.gelu(x) @ weight
@@ -91,3 +98,10 @@ def test_a_changed_source_is_noticed():
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(y.sum(), weight)
+
+
+def test_a_weight_that_is_freed_before_the_release_is_not_read():
+    x, scale, weight = torch.randn(4, 8), torch.randn(8, requires_grad=True), torch.randn(8, 3)
+    y = nonlin.rms_norm(x, 8, scale) @ weight.requires_grad_()
+    scale.untyped_storage().resize_(0)
+    assert release(y, []) == 0

@@ -43,10 +43,14 @@ def _replay_node(node: Any) -> Replay | None:
     # Detached, they share memory and version counters with the saved tensors, but no graph.
     values = [v.detach() if isinstance(v, Tensor) else v for v in restored(node, None)]
     repeat, formula = node.repeat, node.formula
-    # Weights are copied, since FSDP frees their memory until their own layer's backward.
+    # FSDP frees a weight's memory from the end of its layer's forward until its backward.
+    if not all(value.untyped_storage().data_ptr() for value in values if isinstance(value, Tensor)):
+        return None
     for index, value in enumerate(values[1:], start=1):
         is_input = isinstance(formula, Formula) and formula.variables[index].op == "input"
         if isinstance(value, Tensor) and not is_input:
+            if not value.untyped_storage().nbytes():  # Freed already: reading it would crash.
+                return None
             values[index] = value.clone()
     if node.reads == "output":
         return _unless_changed(values, lambda kept: kept[0])
