@@ -129,3 +129,20 @@ def test_no_tokens():
 def test_a_bad_size_is_named(argument):
     with pytest.raises(ValueError, match=argument):
         FeedForward(8, **{argument: 0})
+
+
+@both_kinds
+def test_a_subclass_of_an_activation_module_has_its_own_forward_run(gated, x):
+    class Shifted(nonlin.nn.Swish):
+        def forward(self, input):
+            return super().forward(input) + 1
+
+    block = FeedForward(24, activation=Shifted(), gated=gated)
+    torch.testing.assert_close(block(x), plain(block, lambda h: F.silu(h) + 1)(x))
+
+
+def test_chunks_under_torch_func(x):
+    block = FeedForward(24, chunk=7)
+    (expected,) = torch.autograd.grad(plain(block, F.gelu)(x).sum(), x)
+    torch.testing.assert_close(torch.func.grad(lambda x: block(x).sum())(x), expected)
+    torch.testing.assert_close(torch.autograd.grad(torch.vmap(block)(x).sum(), x)[0], expected)

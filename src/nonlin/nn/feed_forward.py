@@ -17,7 +17,7 @@ from nonlin.formula.silence import silent_range
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
 from nonlin.ops import pointwise, sparse, uses_kernel
-from nonlin.ops.guard import is_watched
+from nonlin.ops.guard import is_watched, transforms_are_active
 from nonlin.ops.noise import draw_seeds, dropped
 from nonlin.ops.recompute import release
 
@@ -74,7 +74,10 @@ class FeedForward(nn.Module):
         if self.chunk is None:
             return self._block(input)
         pieces = input.reshape(-1, input.shape[-1]).split(self.chunk)
-        results = [checkpoint(self._block, piece, use_reentrant=False) for piece in pieces]
+        if transforms_are_active():  # torch.func cannot pass through a checkpoint.
+            results = [self._block(piece) for piece in pieces]
+        else:
+            results = [checkpoint(self._block, piece, use_reentrant=False) for piece in pieces]
         return torch.cat(results).view(*input.shape[:-1], results[0].shape[-1])
 
     def _block(self, input: Tensor) -> Tensor:
@@ -140,7 +143,8 @@ def _bound(layers: Any, before: Tensor) -> tuple[Formula, list[Any], float] | No
     function = activation.activation if kind is ActivationModule else None
     if function is relu or function is relu2 or kind in (nn.ReLU, ReLU):
         return _RELU2 if function is relu2 else _RELU, [], rate
-    is_ours = isinstance(activation, ActivationModule) and uses_kernel(before)
+    # A subclass with a forward of its own computes something other than its formula.
+    is_ours = kind.forward is ActivationModule.forward and uses_kernel(before)
     bound = activation.bound(before) if is_ours else None
     return None if bound is None else (bound[0], bound[1], rate)
 
