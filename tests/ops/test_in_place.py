@@ -107,3 +107,13 @@ def test_a_parameter_that_overlaps_the_input_is_read_first_or_refused(x):
         assert "memory" in str(error)
     else:
         torch.testing.assert_close(x, expected)
+
+
+def test_a_parameter_that_is_a_view_of_the_input(x):
+    leaf = x.detach().requires_grad_()
+    hidden = leaf.flatten() * 1
+    expected = hidden * torch.sigmoid(hidden[0] * hidden)
+    copy = hidden.clone()
+    found = nonlin.swish(copy, copy[0], inplace=True)
+    gradients = [torch.autograd.grad(y.sum(), leaf, retain_graph=True) for y in (found, expected)]
+    torch.testing.assert_close([found, gradients[0]], [expected, gradients[1]])

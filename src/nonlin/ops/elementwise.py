@@ -51,8 +51,10 @@ def _in_place(formula: Formula, x: Tensor, *others: Any) -> Tensor:
     values = (x, *others)
     plan = kernel_for(formula, values, in_place=True)
     if plan is None or not is_surely_writable(x) or (others and not _leave_alone(x, others)):
+        # Backward may need any of the values, and the others may be views of x.
+        copies = [each.clone() if isinstance(each, Tensor) else each for each in others]
         # copy_ refuses what torch refuses, with torch's message and before it writes.
-        return x.copy_(pointwise(formula, x.clone(), *others))
+        return x.copy_(pointwise(formula, x.clone(), *copies))
     if x.requires_grad and is_grad_enabled():
         needs_input = formula.backward_reads == "input" or records(others)
         return _apply_in_place(x, formula, x.clone() if needs_input else x, *others)
