@@ -158,3 +158,9 @@ def test_a_gated_module_learns_a_value_for_each_channel_of_a_half():
     unit(x).sum().backward()
     torch.testing.assert_close(unit(x), UNITS["swiglu"](*x.chunk(2, -1)))
     assert unit.activation.beta.grad.count_nonzero() == 20
+
+
+@pytest.mark.parametrize("name", UNITS)
+def test_a_number_for_the_gate_is_refused(name):
+    with pytest.raises(TypeError, match=r"takes a tensor.* but got float"):
+        getattr(nonlin, name)(2.0, torch.ones(3, requires_grad=True))

@@ -172,3 +172,11 @@ def test_modules_stand_in_for_torchs(name, argument):
     torch.testing.assert_close(torch.compile(ours, fullgraph=True, backend="eager")(x), theirs(x))
     torch.testing.assert_close(torch.func.vmap(ours)(x[None])[0], theirs(x))
     torch.testing.assert_close(torch.fx.symbolic_trace(ours)(x), theirs(x))
+
+
+@pytest.mark.parametrize("function", [nonlin.softmax, nonlin.log_softmax])
+def test_a_softmax_does_not_guess_its_dimension(function):
+    x = torch.randn(2, 3, 4)
+    assert torch.equal(function(x), function(x, 2))
+    with pytest.raises(TypeError, match="as in dim=-1"):
+        function(x, None)

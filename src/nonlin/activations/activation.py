@@ -99,7 +99,8 @@ class Activation(Generic[P]):
         """
         cut = halves(gate, up, layout, dim)
         tensors: list[Any] = [gate] if up is None else [gate, up]
-        bound = self.bound(*args, **kwargs) if uses_kernel(*tensors) else None
+        fuses = isinstance(gate, Tensor) and uses_kernel(*tensors)
+        bound = self.bound(*args, **kwargs) if fuses else None
         if bound is None:
             first: Any
             first, second = tensors if cut is None else cut(tensors[0])

@@ -12,6 +12,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import is_tensor_like
 
 from nonlin.activations.activation import Value, activation
 from nonlin.activations.others import identity
@@ -89,6 +90,8 @@ def clamped_swiglu(
     dim: int = -1,
 ) -> Tensor:
     """gpt-oss's unit: g σ(αg) (u + 1), with g = min(gate, limit) and u = up held within ±limit."""
+    if not is_tensor_like(gate):
+        raise TypeError(f"clamped_swiglu takes a tensor, but got {type(gate).__name__}.")
     parameters = [each if isinstance(each, Tensor) else float(each) for each in (alpha, limit)]
     cut = halves(gate, up, layout, dim)
     if cut is None:

@@ -30,6 +30,8 @@ def _along(
     dim: int,
     dtype: torch.dtype | None,
 ) -> Tensor:
+    if dim is None:
+        raise TypeError("Say along which dimension to normalise, as in dim=-1, and not dim=None.")
     if dtype is not None and dtype != torch.float32:  # A kernel widens to float32 as it reads.
         input = input.to(dtype)
     if not uses_kernel(input) or not input.ndim or input.size(dim) < 2 or input.stride(dim) != 1:
