@@ -42,3 +42,16 @@ def test_a_function_is_sent_to_the_decorator():
 
 def test_a_built_in_is_pickled_by_name():
     assert pickle.loads(pickle.dumps(nonlin.gelu)) is nonlin.gelu
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("SwiGLU", "nonlin.swiglu, or give a FeedForward activation='silu' and gated=True"),
+        ("softmax", "Call nonlin.softmax"),
+        ("LayerNorm", "Call nonlin.layer_norm"),
+    ],
+)
+def test_a_function_that_is_not_pointwise_is_pointed_to(name, advice):
+    with pytest.raises(FormulaError, match=advice):
+        nonlin.get(name)

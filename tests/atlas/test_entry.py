@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from scipy import optimize, special
 
 import nonlin
+from nonlin.activations.registry import GATES
 from nonlin.atlas.entry import Entry
-from nonlin.atlas.subject import GATED, find
+from nonlin.atlas.subject import find
 
 pytestmark = pytest.mark.cpu_only
 
@@ -108,7 +109,7 @@ def test_facts_in_words(name, label, text):
     assert entry(name).in_words().get(label) == text
 
 
-@pytest.mark.parametrize("name", [*nonlin.names(), *GATED, "erf(2 * x) + asinh(x) / 3"])
+@pytest.mark.parametrize("name", [*nonlin.names(), *GATES, "erf(2 * x) + asinh(x) / 3"])
 def test_the_shown_formulas_compute_the_function_and_its_slope(name):
     subject, shown = find(name), entry(name)
     declared = "".join(f"{key} = {value}; " for key, value in subject.values.items())
@@ -120,7 +121,7 @@ def test_the_shown_formulas_compute_the_function_and_its_slope(name):
         np.testing.assert_allclose(actual, expected(x), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", GATED)
+@pytest.mark.parametrize("name", GATES)
 def test_a_gated_name_is_that_unit_with_two_weights(name):
     x = torch.linspace(-3, 3, 13, dtype=torch.float64)
     gate, up = 0.5 * x, -2 * x

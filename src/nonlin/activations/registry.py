@@ -17,6 +17,24 @@ from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS
 _BY_NAME: dict[str, Activation] = {}
 _NAME = re.compile(r"[A-Za-z_][\w-]*")
 
+# Each gated unit's activation.
+GATES = {
+    "glu": "sigmoid",
+    "bilinear": "identity",
+    "reglu": "relu",
+    "geglu": "gelu",
+    "swiglu": "silu",
+}
+_OTHERS = "alpha_dropout clamped_swiglu dropout layer_norm log_softmax maxout rms_norm softmax"
+# What to do about the package's other functions, by their plain names.
+_ELSEWHERE = {
+    **{name.replace("_", ""): f"Call nonlin.{name}." for name in _OTHERS.split()},
+    **{
+        name: f"Call nonlin.{name}, or give a FeedForward activation={gate!r} and gated=True."
+        for name, gate in GATES.items()
+    },
+}
+
 
 class BuiltIn(Activation[P]):
     """A member of the catalogue."""
@@ -76,6 +94,8 @@ def get(name: str | Activation) -> Activation:
     text = textwrap.dedent(name).strip()
     if _plain(text) in _BY_NAME and text[0].isalpha():
         return _BY_NAME[_plain(text)]
+    if _plain(text) in _ELSEWHERE:
+        raise FormulaError(f"{text!r} is not a pointwise activation. {_ELSEWHERE[_plain(text)]}")
     if _NAME.fullmatch(text) and "x" not in text.split("-"):
         known = {each for member in _BY_NAME.values() for each in (member.name, *member.aliases)}
         raise FormulaError(

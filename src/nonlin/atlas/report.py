@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from nonlin.activations.activation import Activation
-from nonlin.activations.registry import names
+from nonlin.activations.registry import GATES, names
 from nonlin.atlas import plots
 from nonlin.atlas.entry import METHOD, Entry
-from nonlin.atlas.subject import GATED, find_all
+from nonlin.atlas.subject import find_all
 from nonlin.display import Report, Table
 from nonlin.display.page import fragment, page
 from nonlin.display.sliders import ASSETS
@@ -82,7 +82,7 @@ class Catalogue(Report):
     def __init__(self, span: float = SPAN) -> None:
         _check_span(span)
         self.span = span
-        self.subjects = find_all([*names(), *GATED], {})
+        self.subjects = find_all([*names(), *sorted(GATES)], {})
 
     def to_dict(self) -> dict[str, Any]:
         listed = [

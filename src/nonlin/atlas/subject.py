@@ -10,17 +10,9 @@ import numpy as np
 
 from nonlin.activations import gated, norms, random, softmaxes
 from nonlin.activations.activation import Activation
-from nonlin.activations.registry import get
+from nonlin.activations.registry import GATES, get
 from nonlin.formula.errors import suggestion
 
-# Each gated unit's activation, and its source.
-GATED = {
-    "bilinear": ("identity", "Dauphin and others (2016)"),
-    "geglu": ("gelu", "Shazeer (2020)"),
-    "glu": ("sigmoid", "Dauphin and others (2016)"),
-    "reglu": ("relu", "Shazeer (2020)"),
-    "swiglu": ("silu", "Shazeer (2020)"),
-}
 # For a parameter without a default. Any other is taken to be 1.
 _EXAMPLES = {("prelu", "weight"): 0.25, ("threshold", "value"): 0.0}
 _CITATION = re.compile(r"[A-Z]\w+(?:(?:, | and )(?:[A-Z]\w+|others))* \(\d{4}\)")
@@ -51,7 +43,7 @@ class Subject:
 
 def find(name: str | Activation) -> Subject:
     """A gated unit's name, or anything that `nonlin.get` takes."""
-    if isinstance(name, str) and name.strip().lower() in GATED:
+    if isinstance(name, str) and name.strip().lower() in GATES:
         return _gated(name.strip().lower())
     for module in (gated, norms, random, softmaxes):
         if getattr(vars(module).get(str(name)), "__module__", None) == module.__name__:
@@ -78,7 +70,8 @@ def find_all(names: list[str | Activation], values: Mapping[str, float]) -> list
 
 
 def _gated(name: str) -> Subject:
-    gate, source = GATED[name]
+    gate = GATES[name]
+    source = "Dauphin and others (2016)" if name in ("bilinear", "glu") else "Shazeer (2020)"
     unit = get(f"a = 1; b = 1; {gate}(a * x) * (b * x)")
     summary = f"{gate}(gate) · up, as a unit of one input: gate = a x and up = b x."
     return replace(find(unit), name=name, summary=summary, source=source)

@@ -11,17 +11,10 @@ import torch
 
 from nonlin.activations.activation import Activation, activation
 from nonlin.activations.module import ActivationModule
-from nonlin.activations.registry import get
+from nonlin.activations.registry import GATES, get
 from nonlin.health import gain
 from nonlin.studies.checks import count, listed
 
-_UNITS = {
-    "bilinear": "identity",
-    "geglu": "gelu",
-    "glu": "sigmoid",
-    "reglu": "relu",
-    "swiglu": "silu",
-}
 _PREFIX = re.compile(r"(gated|learned)\s+(?=[\w(-])", re.IGNORECASE)
 _PRELU_START = 0.25
 
@@ -102,8 +95,8 @@ def _read(given: Any) -> Contestant:
 
 
 def _of_text(text: str) -> Contestant:
-    if text.lower() in _UNITS:
-        return Contestant(text, get(_UNITS[text.lower()]), gated=True)
+    if text.lower() in GATES:
+        return Contestant(text, get(GATES[text.lower()]), gated=True)
     if prefix := _PREFIX.match(text):
         rest = replace(_of_text(text[prefix.end() :]), name=text)
         if prefix[1].lower() == "gated":
