@@ -19,7 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import nonlin
 from nonlin.models import thresholds
+from nonlin.ops import uses_kernel
 from support.models import kernel_nodes, rows, stack
+from support.sparse import quieted, sparse_up_to
 
 
 def ddp(model, mesh):
@@ -81,6 +83,22 @@ def check(spread, mesh, rank):
         assert spread is not fsdp or isinstance(model[0], FSDPModule)
 
 
+def check_sparse_block(rank):
+    """One process is sparse and the other dense, as happens when their batches differ."""
+    for gated in (False, True):
+        torch.manual_seed(0)
+        block = nonlin.nn.FeedForward(24, 100, "relu2", gated=gated)
+        quieted(block.gate or block.up)
+        torch.manual_seed(rank)
+        x = torch.randn(40, 24)
+        with sparse_up_to(0.0):
+            expected, _ = train(DistributedDataParallel(copy.deepcopy(block)), x)
+        with sparse_up_to(0.5 * rank) as calls:
+            found, _ = train(DistributedDataParallel(block), x)
+        assert bool(calls) == (rank == 1 and uses_kernel(x))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
 def main(rank, store):
     for name in filter(str.isupper, vars(thresholds)):
         setattr(thresholds, name, 1)
@@ -88,6 +106,7 @@ def main(rank, store):
         "gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank
     )
     mesh = init_device_mesh("cpu", (2,))
+    check_sparse_block(rank)
     for spread in (ddp, fsdp, tensor_parallel):
         check(spread, mesh, rank)
         print(spread.__name__, flush=True)
