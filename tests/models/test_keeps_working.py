@@ -75,11 +75,12 @@ def test_a_pickled_model_runs_its_kernels_in_a_new_process():
     block = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Dropout())
     script = (
         "import pickle, sys, torch; model = pickle.load(sys.stdin.buffer); "
-        "print(model(torch.ones(4, 8)).grad_fn.name())"
+        "y = model(torch.ones(4, 8)); print(y.grad_fn.name())"
     )
     model = accelerated(block)
     printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(model))
-    assert printed.decode().strip() == kernel_nodes(model[3](rows()))[0].name()
+    y = model[3](rows())
+    assert printed.decode().strip() == kernel_nodes(y)[0].name()
 
 
 def test_nothing_waits_for_the_garbage_collector():
