@@ -146,3 +146,9 @@ def test_chunks_under_torch_func(x):
     (expected,) = torch.autograd.grad(plain(block, F.gelu)(x).sum(), x)
     torch.testing.assert_close(torch.func.grad(lambda x: block(x).sum())(x), expected)
     torch.testing.assert_close(torch.autograd.grad(torch.vmap(block)(x).sum(), x)[0], expected)
+
+
+@pytest.mark.parametrize("last", [nonlin.nn.GLU(), nonlin.nn.Maxout()], ids=["glu", "maxout"])
+def test_fx_traces_a_block_and_a_unit_after_it(last, x):
+    model = torch.nn.Sequential(FeedForward(24), last)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))

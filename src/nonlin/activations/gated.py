@@ -30,6 +30,7 @@ from nonlin.ops.packed import pointwise_packed
 _MOST_FUSED_PIECES = 8
 
 
+@torch.fx.wrap  # fx cannot follow the tests of a shape.
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half times σ of the second, as in torch."""
     return sigmoid.gated(input, layout="second", dim=dim)
@@ -99,6 +100,7 @@ def clamped_swiglu(
     return pointwise_packed(_CLAMPED, gate, cut, *parameters)
 
 
+@torch.fx.wrap
 def maxout(input: Tensor, pieces: int = 2, dim: int = -1) -> Tensor:
     """The largest of each `pieces` neighbours along `dim`. Goodfellow and others (2013).
 

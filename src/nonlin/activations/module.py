@@ -82,7 +82,10 @@ class ActivationModule(torch.nn.Module):
         return self.activation.bound(**self._values(input))
 
     def _values(self, input: Tensor) -> dict[str, Any]:
-        values = {name: _along(getattr(self, name), input, self.dim) for name in self._names}
+        values = {name: getattr(self, name) for name in self._names}
+        for name, value in values.items():
+            if isinstance(value, (Tensor, torch.fx.Proxy)):
+                values[name] = _along(value, input, self.dim)
         if "training" in self.activation.options:
             values["training"] = self.training
         return values
