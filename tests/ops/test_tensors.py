@@ -200,3 +200,11 @@ def test_the_torch_route_frees_each_intermediate_after_its_last_use():
     activation = nonlin.get("t = x; " + "t = sin(t) * t + x; " * 50 + "t")
     x = torch.ones(10_000, dtype=torch.float64)
     assert allocated(lambda: activation(x)).peak <= 4 * x.nbytes
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_strided_nested_tensor():
+    function = nonlin.activation(lambda x, a=1.0: x * torch.erf(a * x))
+    parts = [torch.randn(2, 4), torch.randn(3, 4)]
+    found = function(torch.nested.nested_tensor(parts), 2.0)
+    torch.testing.assert_close(found.unbind(), [x * torch.erf(2 * x) for x in parts])

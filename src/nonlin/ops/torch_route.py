@@ -5,6 +5,7 @@ operations run inside a Function, whose backward is the gradient's formula in th
 """
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -22,11 +23,19 @@ def apply(key: str, values: Sequence[Any]) -> Tensor:
     """The formula with this key, of tensors of any kind and numbers."""
     if any(isinstance(value, torch.fx.Proxy) for value in values):
         return evaluate(key, values, None)
+    if _is_list_of_tensors(values[0]):
+        parts = [v.unbind() if _is_list_of_tensors(v) else repeat(v) for v in values]
+        return torch.nested.as_nested_tensor([apply(key, p) for p in zip(*parts, strict=False)])
     dtype = result_dtype([value for value in values if isinstance(value, Tensor)])
     if not (dtype.is_floating_point or dtype.is_complex or _stays_integer(key, values)):
         dtype = torch.get_default_dtype()
     result = _differentiable(key, dtype, values)
     return result if result.dtype == dtype else result.to(dtype)
+
+
+def _is_list_of_tensors(value: Any) -> bool:
+    """The kind of nested tensor that torch's encoder makes, which has few operations of its own."""
+    return isinstance(value, Tensor) and value.is_nested and value.layout == torch.strided
 
 
 def _stays_integer(key: str, values: Sequence[Any]) -> bool:
