@@ -208,3 +208,23 @@ def test_a_strided_nested_tensor():
     parts = [torch.randn(2, 4), torch.randn(3, 4)]
     found = function(torch.nested.nested_tensor(parts), 2.0)
     torch.testing.assert_close(found.unbind(), [x * torch.erf(2 * x) for x in parts])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: torch.nested.nested_tensor(list(x)),
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        torch.Tensor.to_mkldnn,
+    ],
+    ids=["nested", "coo", "csr", "mkldnn"],
+)
+@pytest.mark.cpu_only
+def test_a_tensor_without_strides_after_a_dense_one(convert):
+    x = torch.randn(4, 8)
+    expected, odd = nonlin.tanh(x), convert(x)
+    found = nonlin.tanh(odd)
+    found = torch.stack(found.unbind()) if odd.is_nested else found.to_dense()
+    torch.testing.assert_close(found, expected)

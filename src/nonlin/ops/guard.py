@@ -1,4 +1,4 @@
-"""Whether a kernel may touch these tensors now. torch's private names are kept to this file."""
+"""Whether a kernel may touch these tensors now, by private names of torch's that stay here."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator

@@ -21,6 +21,9 @@ def kernel_for(formula: Formula, values: Sequence[Any], in_place: bool = False) 
     kinds: object = in_place
     if len(values) > 1 and float in map(type, values):
         tensors, kinds = [v for v in values if type(v) is not float], (in_place, *map(type, values))
+    for tensor in tensors:
+        if getattr(tensor, "is_nested", True):  # A fingerprint would abort on asking for strides.
+            return None
     recent = formula.plans.get(kinds, ())
     for matches, plan in recent:
         if matches(*tensors):
