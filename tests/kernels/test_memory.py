@@ -25,6 +25,29 @@ def test_no_access_reaches_a_guard_page():
     assert "layouts stayed in bounds" in run.stdout
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It relies on how Linux places mappings.")
+def test_a_kernel_loads_when_the_free_pages_lie_far_apart():
+    program = """
+import mmap, torch, nonlin
+from nonlin.kernels.cpu import jit
+
+add = jit.llvm.ExecutionEngine.add_object_file
+
+def add_with_one_near_page(engine, code):
+    gulf = mmap.mmap(-1, 2**33, mmap.MAP_PRIVATE, prot=0)
+    # These fill every gap on the near side of the gulf.
+    pages = [mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) for _ in range(200_000)]
+    pages[0].close()
+    add(engine, code)
+    engine.held = pages, gulf
+
+jit.llvm.ExecutionEngine.add_object_file = add_with_one_near_page
+print(f"{nonlin.silu(torch.ones(99))[0]:.4f}")
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.stdout.strip() == "0.7311", run.stderr
+
+
 def use_once(number):
     activation = nonlin.activation(lambda x: x * number + x.abs())
     for dtype in (torch.float32, torch.float64):

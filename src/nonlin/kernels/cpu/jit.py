@@ -31,11 +31,17 @@ _MACHINES: dict[Target, llvm.TargetMachine] = {}
 
 def load(module: ir.Module, target: Target) -> Callable[[bytes], None]:
     """The module's `entry`, which takes a block of arguments. Its code is freed with it."""
+    # The loader needs a writable page for the addresses of outside functions, but does not ask
+    # the memory manager to reserve one unless the module has writable data.
+    ir.GlobalVariable(module, ir.IntType(64), "writable").initializer = ir.IntType(64)(1)
     with _LOCK:
         with _parsed(module, target) as (parsed, machine):
             code = machine.emit_object(parsed)
         # An engine that only loads finished code is a fifteenth the size of one that compiles.
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
+        # llvmlite's memory manager keeps code and constants together. LLVM's own may put them
+        # more than 2 GiB apart, and then aborts.
+        empty = llvm.parse_assembly("")
+        engine = llvm.create_mcjit_compiler(empty, _new_machine(target), use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         # Undeclared, bytes are passed as a pointer in half the time.
