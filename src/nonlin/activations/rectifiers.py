@@ -69,7 +69,7 @@ def sqrtsoftplus(x: Tensor) -> Tensor:
     """√softplus(x)."""
     # Below -40 softplus is exp(x), which underflows long before its root does.
     root = torch.log(1 + torch.exp(x.clamp(min=-40))).sqrt()
-    return torch.where(x < -40, torch.exp(x / 2), root)
+    return torch.where(x <= -40, torch.exp(x / 2), root)
 
 
 def _hyperbola(x: Tensor, b: Value) -> tuple[Tensor, Tensor, Tensor]:

@@ -70,4 +70,4 @@ def hardswish(x: Tensor) -> Tensor:
 @built_in()
 def hard_mish(x: Tensor) -> Tensor:
     """x · clamp(x + 2, 0, 2) / 2, timm's piecewise likeness of mish."""
-    return torch.where(x < -2, 0, torch.where(x > 0, x, x * (x + 2) / 2))
+    return torch.where(x < -2, 0, torch.where(x > 0, x, x * (x + 2).clamp(min=0) / 2))

@@ -73,6 +73,15 @@ def _larger_tangent(a: Node, b: Node, da: Node, db: Node) -> Node:
     return where(a > b, da, where(a < b, db, 0.5 * plus(da, db)))
 
 
+def _clamp_tangent(bound: Node, above: Node, below: Node, du: Node, dbound: Node) -> Node:
+    """The input passes where `above` exceeds `below`. What a tie gives changed in torch 2.14."""
+    if _CLAMP_PASSES_TIES:
+        return where(above >= below, du, dbound)
+    if bound.number is not None:
+        return where(above > below, du, 0)
+    return _larger_tangent(above, below, du, dbound)
+
+
 def _stated_tangent(y: Node, *both: Node) -> Node:
     arguments, tangents = both[: len(both) // 2], both[len(both) // 2 :]
     total = ZERO
@@ -92,6 +101,8 @@ def _bell(u: Tensor) -> Tensor:
 def _sigmoid(u: Node) -> Node:
     return Node("sigmoid", u)
 
+
+_CLAMP_PASSES_TIES = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
 
 # These only compare values and pick among them.
 SELECTIONS = CONDITIONS | {
@@ -137,10 +148,10 @@ PRIMITIVES: dict[str, Primitive] = {
     # These differ in their slope at a tie, as torch's do. None may be rewritten as another.
     "relu": Primitive(torch.relu, lambda y, u, du: where(u <= 0, 0, du)),
     "clamp_min": Primitive(
-        torch.clamp_min, lambda y, u, low, du, dlow: where(u >= low, du, dlow), 2
+        torch.clamp_min, lambda y, u, low, du, dlow: _clamp_tangent(low, u, low, du, dlow), 2
     ),
     "clamp_max": Primitive(
-        torch.clamp_max, lambda y, u, high, du, dhigh: where(u <= high, du, dhigh), 2
+        torch.clamp_max, lambda y, u, high, du, dhigh: _clamp_tangent(high, high, u, du, dhigh), 2
     ),
     "maximum": Primitive(torch.maximum, lambda y, a, b, da, db: _larger_tangent(a, b, da, db), 2),
     "minimum": Primitive(torch.minimum, lambda y, a, b, da, db: _larger_tangent(b, a, da, db), 2),
