@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nonlin.activations.activation import Activation
+from nonlin.formula import Formula
 from nonlin.models import patch
 from nonlin.models.settings import BOOKKEEPING
 from nonlin.models.verdict import Unsuitable
@@ -153,6 +155,8 @@ def _contents(value: object) -> Iterator[object]:
         case partial():
             yield from (value.func, value.args, value.keywords)
         case Tensor() | type() | FunctionType() | ModuleType():
+            return
+        case Activation() | Formula():  # They never change, though their caches grow.
             return
         case _:
             yield from getattr(value, "__dict__", {}).values()
