@@ -36,6 +36,11 @@ METHOD = """\
   `THP_MEM_ALLOC_ENABLE=1` has torch ask for them too.
 - `onnxruntime` and `jax` run on their own threads, so in that suite each turn starts after a pause
   in which the other pools go idle. ONNX Runtime reuses its output memory.
+- No cell is dropped or rerun alone. On a virtual machine, a few show a disturbance: every
+  contender takes a multiple of about 8 ms for a second, or fresh huge pages are several times
+  slower to fill than in the neighbouring cells. Different cells are hit in each run.
+- Matrix products are 85% or more of an accelerated model's time on a 2-core AVX2 machine, and stay
+  with torch. That bounds the speed-ups of the `models` suite, for torch.compile too.
 - Held and peak memory are what torch's allocator hands out in a training step, the result
   included. `leaks` reads the resident size of a new process.
 """

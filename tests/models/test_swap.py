@@ -120,3 +120,14 @@ def test_refusals_name_the_cause_and_change_nothing():
     with pytest.raises(RuntimeError):
         nonlin.swap(model, "tanh", "gelu", inputs=torch.ones(5))
     assert type(model[3]) is nn.Tanh
+
+
+def test_a_subclass_with_its_own_forward_is_not_taken_for_its_base():
+    class Doubled(nonlin.nn.QuickGELU):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = chain(Doubled(), nonlin.nn.QuickGELU())
+    nonlin.swap(model, "quick_gelu", "relu")
+    assert isinstance(model[1], Doubled)
+    assert torch.equal(model[3](X), X.relu())

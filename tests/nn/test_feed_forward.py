@@ -152,3 +152,8 @@ def test_chunks_under_torch_func(x):
 def test_fx_traces_a_block_and_a_unit_after_it(last, x):
     model = torch.nn.Sequential(FeedForward(24), last)
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_channels_must_lie_along_the_hidden_units():
+    with pytest.raises(ValueError, match="dim=-1"):
+        FeedForward(8, 32, nonlin.swish.module(learn="beta", channels=32))

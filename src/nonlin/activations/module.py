@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ class ActivationModule(torch.nn.Module):
     ) -> Tensor:
         """As `Activation.gated`, with this module's values."""
         cut = halves(gate, up, layout, dim)
-        if cut is not None and any(_is_per_channel(getattr(self, name)) for name in self._names):
+        if cut is not None and self.has_channels:
             first, second = cut(gate)  # The channels are those of a half.
             return self.gated(first, second)
         return self.activation.gated(gate, up, layout=layout, dim=dim, **self._values(gate))
@@ -80,6 +80,10 @@ class ActivationModule(torch.nn.Module):
     def bound(self, input: Tensor) -> tuple[Formula, list[Any]] | None:
         """As `Activation.bound`, with this module's values."""
         return self.activation.bound(**self._values(input))
+
+    @property
+    def has_channels(self) -> bool:
+        return any(_is_per_channel(getattr(self, name)) for name in self._names)
 
     def _values(self, input: Tensor) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self._names}
@@ -94,11 +98,17 @@ class ActivationModule(torch.nn.Module):
         parts = [self.activation.name] if type(self) is ActivationModule else []
         values = {name: getattr(self, name) for name in self._names}
         parts += [f"{name}={_describe(value)}" for name, value in values.items()]
-        if any(_is_per_channel(value) for value in values.values()):
+        if self.has_channels:
             parts.append(f"dim={self.dim}")
         if self.inplace:
             parts.append("inplace=True")
         return ", ".join(parts)
+
+
+def is_plain_module(value: object) -> TypeGuard[ActivationModule]:
+    """Whether it is an activation's module, and not a subclass with a forward of its own."""
+    forward = getattr(type(value), "forward", None)
+    return getattr(forward, "__wrapped__", forward) is ActivationModule.forward
 
 
 def _check_learned(activation: Activation, learned: list[str], channels: int | None) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from nonlin.activations.activation import Activation
-from nonlin.activations.module import ActivationModule
+from nonlin.activations.module import ActivationModule, is_plain_module
 from nonlin.activations.registry import get, names
 from nonlin.formula import capture
 from nonlin.models import patch
@@ -73,7 +73,7 @@ class Search:
             return self.old_name if isinstance(held, self.old_class) else None
         if isinstance(held, Activation):
             return held.name if held.name in self.old else identity_of(held)
-        if isinstance(held, ActivationModule):
+        if is_plain_module(held):
             return self._identify(held.activation)
         if isinstance(held, nn.Module):
             return self._identify_module(held)

@@ -61,6 +61,12 @@ class FeedForward(nn.Module):
                 isinstance(size, int) and size > 0
             ):
                 raise ValueError(f"{name} must be a positive integer, but got {size!r}.")
+        if isinstance(activation, ActivationModule) and activation.has_channels:  # noqa: SIM102
+            if activation.dim != -1:
+                raise ValueError(
+                    "The hidden units are the last dimension, but the activation has its channels "
+                    f"along dim={activation.dim}. Make it with dim=-1."
+                )
         hidden = hidden or (8 * -(-features // 3) if gated else 4 * features)
         self.gate = nn.Linear(features, hidden, bias, device, dtype) if gated else None
         self.up = nn.Linear(features, hidden, bias, device, dtype)

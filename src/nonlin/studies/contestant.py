@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nonlin.activations.activation import Activation, activation
-from nonlin.activations.module import ActivationModule
+from nonlin.activations.module import ActivationModule, is_plain_module
 from nonlin.activations.registry import GATES, get
 from nonlin.health import gain
 from nonlin.studies.checks import count, listed
@@ -78,7 +78,7 @@ def contestant(given: Any) -> Contestant:
 def _read(given: Any) -> Contestant:
     if isinstance(given, str):
         return _of_text(given.strip())
-    if isinstance(given, ActivationModule):
+    if is_plain_module(given):
         return _of_module(given)
     if getattr(given, "__func__", None) is Activation.gated:
         return Contestant(f"gated {given.__self__.name}", given.__self__, gated=True)
