@@ -11,9 +11,9 @@ import torch
 import typer
 
 import nonlin
+from nonlin.activations.registry import GATES
 from nonlin.atlas import Atlas
 from nonlin.atlas.entry import METHOD, Entry
-from nonlin.atlas.subject import GATED
 from nonlin.cli.app import app
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -84,7 +84,7 @@ READING = (
 
 
 def catalogue() -> str:
-    entries = Atlas([*nonlin.names(), *GATED]).entries
+    entries = Atlas([*nonlin.names(), *GATES]).entries
     columns = ["range", "mean output", "gain"]
     rows = [["name", *columns], ["---", "---", "--:", "--:"]]
     rows += [[f"[{e.name}](#{e.name})", *map(e.in_words().get, columns)] for e in entries]
