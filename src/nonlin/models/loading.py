@@ -94,7 +94,7 @@ def _load_pretrained(source: str, dtype: torch.dtype) -> nn.Module:
     path = Path(source).expanduser()
     _check_local_path(source, path)
     if importlib.util.find_spec("transformers") is None:
-        raise ValueError("it needs transformers: pip install 'nonlin[transformers]'")
+        raise ValueError('it needs transformers. In a clone: pip install ".[transformers]"')
     import transformers
 
     # The output head is dropped on purpose, so its unused weights are not worth a warning.
