@@ -22,7 +22,8 @@ def kernel_for(formula: Formula, values: Sequence[Any], in_place: bool = False) 
     if len(values) > 1 and float in map(type, values):
         tensors, kinds = [v for v in values if type(v) is not float], (in_place, *map(type, values))
     for tensor in tensors:
-        if getattr(tensor, "is_nested", True):  # A fingerprint would abort on asking for strides.
+        # A fingerprint aborts on a nested tensor. What is no tensor at all gives no False here.
+        if getattr(tensor, "is_nested", None) is not False:
             return None
     recent = formula.plans.get(kinds, ())
     for matches, plan in recent:
