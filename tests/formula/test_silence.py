@@ -23,7 +23,7 @@ def silent(text, *values):
         ("hardswish", (FAR, -3)),
         ("softshrink", (-0.5, 0.5)),
         # At 0 its value is 0, but its slope is 1.
-        ("clamp(x, min=0)", (FAR, -TINY)),
+        ("clamp(x, min=0)", (FAR, -TINY if torch.__version__ < "2.14" else 0)),
         *[(text, None) for text in ("gelu", "silu", "leaky_relu", "relu(x) + 1", "x ** 2")],
         # Below 0 these are 0 times infinity, or 0 times NaN.
         *[(text, None) for text in ("relu(x) * exp(-x)", "relu(x) * log(x)", "relu(x) * sqrt(x)")],

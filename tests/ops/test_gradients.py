@@ -143,3 +143,14 @@ def test_checkpointing_under_autocast_changes_no_gradient(reentrant, x):
 
     found = gradients(lambda x: checkpoint(block, x, use_reentrant=reentrant))
     torch.testing.assert_close(found, gradients(block), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("function", [nonlin.gelu, nonlin.softmax])
+def test_a_saved_tensor_whose_memory_was_freed_is_refused(function, x):
+    hidden = x * 2
+    y = function(hidden)
+    loss = y.sum()
+    for tensor in (hidden, y):
+        tensor.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        loss.backward()

@@ -14,7 +14,7 @@ from nonlin.ops import noise, torch_route
 from nonlin.ops.guard import direct_apply, is_surely_writable, records, version
 from nonlin.ops.observing import OBSERVERS, is_observed, show
 from nonlin.ops.routing import kernel_for
-from nonlin.ops.saving import in_places, restored, save
+from nonlin.ops.saving import in_places, require_memory, restored, save
 
 
 def pointwise(formula: Formula, *values: Any, inplace: bool = False) -> Tensor:
@@ -42,6 +42,7 @@ def gradients(
         return [incoming]
     if not is_grad_enabled() and (plan := kernel_for(formula.gradient(wanted), operands)):
         return in_places(plan(operands, ()), wanted)
+    require_memory(values, incoming)
     if formula.noise is not None:
         formula, values = noise.as_input(formula, values, incoming)
     return torch_route.gradients(formula.key, values, wanted, incoming, incoming.dtype)

@@ -11,7 +11,7 @@ from nonlin.formula import Formula
 from nonlin.formula.graph import Node
 from nonlin.kernels.launcher import launch
 from nonlin.ops.guard import direct_apply, records, uses_kernel
-from nonlin.ops.saving import Reads, in_places, restored, save
+from nonlin.ops.saving import Reads, in_places, require_memory, restored, save
 
 INCOMING = Node("input", value="incoming gradient")
 # The number of columns. It is every row formula's last variable, and `rowwise` supplies it.
@@ -85,6 +85,7 @@ class _Rowwise(torch.autograd.Function):
         operation, _ = ctx.formula
         values, wanted = restored(ctx, None), ctx.needs_input_grad[1:]
         if torch.is_grad_enabled() or not uses_kernel(*values, incoming):
+            require_memory(values, incoming)
             return None, *operation.gradients_in_torch(values, incoming)
         count = float(incoming.shape[-1])
         found = launch(operation.formula(wanted), (*values, count, incoming))

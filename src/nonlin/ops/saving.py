@@ -39,6 +39,14 @@ def in_places(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Sequence[T
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
+def require_memory(values: Sequence[Any], incoming: Tensor) -> None:
+    """Refuse a saved tensor whose storage has been freed. torch's operations would crash on it."""
+    for value in values:
+        is_saved = isinstance(value, Tensor) and value is not incoming and value.numel()
+        if is_saved and not value.untyped_storage().nbytes():
+            raise RuntimeError("The memory of a tensor that was saved for backward has been freed.")
+
+
 def restored(ctx: Any, stand_in: Any) -> list[Any]:
     """The values. If the first was not kept, `stand_in` takes its place."""
     saved = iter(ctx.saved_tensors)
