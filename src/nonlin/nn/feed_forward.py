@@ -11,8 +11,6 @@ from nonlin.activations.module import ActivationModule
 from nonlin.activations.rectifiers import relu, relu2
 from nonlin.activations.registry import get
 from nonlin.formula import Formula
-from nonlin.formula.formula import X
-from nonlin.formula.graph import Node
 from nonlin.formula.silence import silent_range
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
@@ -21,8 +19,7 @@ from nonlin.ops.guard import is_watched, transforms_are_active
 from nonlin.ops.noise import draw_seeds, dropped
 from nonlin.ops.recompute import release
 
-_RELU = Formula([X], [Node("relu", X)])
-_RELU2 = Formula([X], [_RELU.body**2])
+_RELU, _RELU2 = relu.formula, relu2.formula
 # Below this many hidden values, a kernel and recomputation cost more than two of torch's passes.
 _FEW_VALUES = 2**17
 
@@ -61,12 +58,15 @@ class FeedForward(nn.Module):
                 isinstance(size, int) and size > 0
             ):
                 raise ValueError(f"{name} must be a positive integer, but got {size!r}.")
-        if isinstance(activation, ActivationModule) and activation.has_channels:  # noqa: SIM102
-            if activation.dim != -1:
-                raise ValueError(
-                    "The hidden units are the last dimension, but the activation has its channels "
-                    f"along dim={activation.dim}. Make it with dim=-1."
-                )
+        if (
+            isinstance(activation, ActivationModule)
+            and activation.has_channels
+            and activation.dim != -1
+        ):
+            raise ValueError(
+                "The hidden units are the last dimension, but the activation has its channels "
+                f"along dim={activation.dim}. Make it with dim=-1."
+            )
         hidden = hidden or (8 * -(-features // 3) if gated else 4 * features)
         self.gate = nn.Linear(features, hidden, bias, device, dtype) if gated else None
         self.up = nn.Linear(features, hidden, bias, device, dtype)
