@@ -35,6 +35,7 @@ SECTIONS = {
     ),
     "Changing a model": ("accelerate.md", "models"),
     "Diagnosing": ("diagnose.md", "health"),
+    "Showing": ("catalogue.md#nonlin-show", "atlas"),
     "Choosing": ("compare.md", "studies"),
 }
 COMMAND_GUIDES = {
@@ -60,18 +61,18 @@ nonlin show swish swiglu --html curves.html     # an offline page, with sliders 
 nonlin show --json -- "-x * exp(-x**2)"         # `--` goes before a formula that starts with -
 ```
 
-In JSON, `null` stands for an infinite bound and for a fact that does not exist. From Python,
-`nonlin.atlas.Atlas` takes your own activations too:
+Up to eight activations share a pair of axes. In JSON, `null` stands for an infinite bound and for
+a fact that does not exist. In Python, `nonlin.show` also takes your own functions and modules. A
+notebook draws its result:
 
 ```python
 import torch
 import nonlin
-from nonlin.atlas import Atlas
 
 wave = nonlin.activation(lambda x, beta=1.0: x + torch.sin(beta * x))
-atlas = Atlas([wave, "swish"], {"beta": 2.0})
-print(atlas)
-atlas.save("curves.html")
+curves = nonlin.show(wave, "swish", torch.nn.ELU(), beta=2.0)
+print(curves)
+curves.save("curves.html")
 ```
 """
 READING = (

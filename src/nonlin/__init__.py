@@ -50,6 +50,7 @@ from nonlin.activations.softmaxes import log_softmax, softmax
 from nonlin.formula import FormulaError
 
 if TYPE_CHECKING:
+    from nonlin.atlas import show
     from nonlin.health import diagnose, gain, init_, monitor
     from nonlin.models import accelerate, restore, swap
     from nonlin.studies import compare, search
@@ -59,6 +60,7 @@ _TOOLS = {
     **dict.fromkeys(("accelerate", "restore", "swap"), "models"),
     **dict.fromkeys(("diagnose", "monitor", "gain", "init_"), "health"),
     **dict.fromkeys(("compare", "search"), "studies"),
+    "show": "atlas",
 }
 
 
@@ -122,6 +124,7 @@ __all__ = [
     "rrelu",
     "search",
     "selu",
+    "show",
     "sigmoid",
     "silu",
     "snake",

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from rich.console import Console
 from typer.testing import CliRunner
 
@@ -20,7 +21,8 @@ def test_names_and_formulas_get_facts_and_a_plot():
     assert result.exit_code == 0
     for text in ("x * ndtr(x)", "1.53353", "Hendrycks and Gimpel (2016)", "-0.3088 at x = -1.192"):
         assert text in result.stdout
-    assert result.stdout.count("f′(x)") == 2
+    assert result.stdout.count("f′(x)") == 1
+    assert "\n1  gelu\n2  x * tanh(softplus(x))\n" in result.stdout
 
 
 def test_a_terminal_gets_the_same_plot():
@@ -72,3 +74,14 @@ def test_bad_input_gets_one_line(arguments, message):
     result = show(*arguments)
     assert result.exit_code == 1
     assert message in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+def test_python_shows_names_functions_and_modules_on_one_pair_of_axes():
+    modules = torch.nn.ELU(0.5), nonlin.swish.module(beta=2), nonlin.gelu.module(approximate="tanh")
+    shown = nonlin.show("relu", lambda x: x.sin(), nonlin.swiglu, *modules)
+    lowest = [each.minimum.value for each in shown.entries]
+    assert lowest[:2] + lowest[3:] == pytest.approx([0, -1, -0.5, -0.13923, -0.17004], abs=1e-5)
+    notebook = shown._repr_html_()
+    assert notebook.count("<svg") == 1
+    assert all(f">{label}</text>" in notebook for label in ("1  relu", "3  swiglu", "5  swish"))
+    assert "\x1b" not in str(shown)

@@ -1,12 +1,16 @@
-"""An activation and its slope, sampled for a terminal or for a page with sliders."""
+"""Activations and their derivatives, sampled for a terminal, a figure or a page with sliders."""
 
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from nonlin.atlas.subject import Subject
-from nonlin.display.curves import Frame, side_by_side
+from nonlin.display import Figure
+from nonlin.display.curves import COLOURS, Frame, coloured, side_by_side
 from nonlin.display.sliders import Slider, with_sliders
+from nonlin.display.table import printable
 
 _TITLES = ("f(x)", "f′(x)")
 _SAMPLES = 241
@@ -19,11 +23,47 @@ _MULTIPLES = {
     4: (0, 1, 2),
 }
 MOST_SLIDERS = max(_MULTIPLES)
+# On one pair of axes.
+MOST_CURVES = len(COLOURS)
 
 
-def in_terminal(subject: Subject, span: float) -> str:
-    curves = zip(_TITLES, _sample(subject, span), strict=True)
-    return side_by_side([(Frame.around(title, span, y), y) for title, y in curves])
+def in_terminal(subjects: Sequence[Subject], span: float) -> str:
+    legend = map(coloured, _labels(subjects), itertools.count()) if len(subjects) > 1 else ()
+    return "\n".join([side_by_side(_framed(subjects, span)), *legend])
+
+
+def in_figure(subjects: Sequence[Subject], span: float) -> Figure:
+    def draw(figure: Any) -> None:
+        x = np.linspace(-span, span, _SAMPLES)
+        for axes, (frame, y) in zip(figure.subplots(1, 2), _framed(subjects, span), strict=True):
+            margin = 0.03 * (frame.high - frame.low)
+            axes.set(title=frame.title, xlabel="x", xlim=(-span, span))
+            axes.set_ylim(frame.low - margin, frame.high + margin)
+            axes.grid()
+            lines = axes.plot(x, np.where(np.abs(y) <= 1e300, y, np.nan).T)
+            # Dashes let a curve show through one that lies on it.
+            for line, style in zip(lines, itertools.cycle(["-", "--", "-.", ":"])):
+                line.set_linestyle(style)
+        labels = _labels(subjects)
+        columns = min(4, 110 // (max(map(len, labels)) + 8))
+        figure.legend(lines, labels, loc="outside lower center", ncols=columns)
+
+    return Figure("Values and derivatives", draw, size=(10, 4.4))
+
+
+def _framed(subjects: Sequence[Subject], span: float) -> list[tuple[Frame, np.ndarray]]:
+    """The values and then the derivatives, each in a frame that shows all the curves."""
+    framed = []
+    for title, y in zip(_TITLES, np.stack([_sample(s, span) for s in subjects], 1), strict=True):
+        own = [Frame.around(title, span, each) for each in y]
+        low, high = min(each.low for each in own), max(each.high for each in own)
+        framed.append((Frame(title, span, low, high), y))
+    return framed
+
+
+def _labels(subjects: Sequence[Subject]) -> list[str]:
+    names = [printable(" ".join(subject.name.split())) for subject in subjects]
+    return [f"{n}  {name[:75]}{'…' * (len(name) > 75)}" for n, name in enumerate(names, 1)]
 
 
 def in_page(subject: Subject, span: float) -> str:

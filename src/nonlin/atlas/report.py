@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from nonlin.activations.activation import Activation
 from nonlin.activations.registry import GATES, names
 from nonlin.atlas import plots
 from nonlin.atlas.entry import METHOD, Entry
-from nonlin.atlas.subject import find_all
-from nonlin.display import Report, Table
+from nonlin.atlas.subject import Shown, find_all
+from nonlin.display import Figure, Report, Table
 from nonlin.display.page import fragment, page
 from nonlin.display.sliders import ASSETS
 
@@ -26,7 +25,7 @@ class Atlas(Report):
 
     def __init__(
         self,
-        activations: Iterable[str | Activation],
+        activations: Iterable[Shown],
         values: Mapping[str, float] | None = None,
         span: float = SPAN,
     ) -> None:
@@ -41,6 +40,10 @@ class Atlas(Report):
     def tables(self) -> list[Table]:
         return [Table(each.name, ["", ""], list(each.in_words().items())) for each in self.entries]
 
+    def figures(self) -> list[Figure]:
+        starts = range(0, len(self.subjects), plots.MOST_CURVES)
+        return [plots.in_figure(self.subjects[i:][: plots.MOST_CURVES], self.span) for i in starts]
+
     def to_html(self) -> str:
         method = (
             f"{METHOD} Sliders move the curves, not the tables, for the first "
@@ -51,29 +54,17 @@ class Atlas(Report):
             for table, subject in zip(self.tables(), self.subjects, strict=True)
         ]
         parts += [fragment([Table("Method", [], [], [method])]), ASSETS, "</body>"]
-        return page(self.title, []).replace("</body>", "\n".join(parts))
-
-    def __repr__(self) -> str:
-        from nonlin.display.terminal import plain_text
-
-        parts = [part for table, plot in self._sections() for part in (plain_text([table]), plot)]
-        return "\n\n".join([*parts, METHOD])
+        together = self.figures() if 1 < len(self.subjects) <= plots.MOST_CURVES else []
+        return page(self.title, [], together).replace("</body>", "\n".join(parts))
 
     def __rich__(self) -> "RenderableType":
-        from rich.console import Group
-        from rich.text import Text
+        from nonlin.display.terminal import Stacked
 
-        from nonlin.display.terminal import renderable
-
-        parts = [
-            Group(renderable([table]), Text(f"\n{plot}\n", no_wrap=True, overflow="crop"))
-            for table, plot in self._sections()
-        ]
-        return Group(*parts, Text(METHOD, style="dim"))
-
-    def _sections(self) -> Iterable[tuple[Table, str]]:
-        drawn = [plots.in_terminal(subject, self.span) for subject in self.subjects]
-        return zip(self.tables(), drawn, strict=True)
+        parts: list[Table | str] = []
+        for start in range(0, len(self.subjects), plots.MOST_CURVES):
+            some = slice(start, start + plots.MOST_CURVES)
+            parts += [plots.in_terminal(self.subjects[some], self.span), *self.tables()[some]]
+        return Stacked([*parts, Table("", [], [], [METHOD])])
 
 
 class Catalogue(Report):
@@ -97,6 +88,22 @@ class Catalogue(Report):
 
     def to_html(self) -> str:
         return Atlas([subject.name for subject in self.subjects], span=self.span).to_html()
+
+
+def show(*activations: Shown, span: float = SPAN, **values: float) -> Atlas | Catalogue:
+    """Describe activations, and draw them on one pair of axes. Without any, list the catalogue.
+
+    A notebook draws the result, `print` draws it in a terminal, and `.save` writes its page.
+
+    Args:
+        *activations: Names, formula text, pointwise functions, modules or activations.
+        span: Plot from -span to span.
+        **values: Parameters. Each goes to every activation that has one of its name.
+    """
+    given = [
+        e for each in activations for e in (each if isinstance(each, list | tuple) else [each])
+    ]
+    return Atlas(given, values, span) if given or values else Catalogue(span)
 
 
 def _check_span(span: float) -> None:

@@ -3,18 +3,24 @@
 import inspect
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
+from torch import Tensor
 
 from nonlin.activations import gated, norms, random, softmaxes
-from nonlin.activations.activation import Activation
+from nonlin.activations.activation import Activation, activation
+from nonlin.activations.module import ActivationModule, is_plain_module
 from nonlin.activations.registry import GATES, get
 from nonlin.formula.errors import suggestion
 
+Shown: TypeAlias = str | Activation | Callable[..., Any]
+
 # For a parameter without a default. Any other is taken to be 1.
 _EXAMPLES = {("prelu", "weight"): 0.25, ("threshold", "value"): 0.0}
+_NOT_POINTWISE = (gated, norms, random, softmaxes)
 _CITATION = re.compile(r"[A-Z]\w+(?:(?:, | and )(?:[A-Z]\w+|others))* \(\d{4}\)")
 
 
@@ -41,14 +47,18 @@ class Subject:
         return replace(self, values=own, assumed=assumed)
 
 
-def find(name: str | Activation) -> Subject:
-    """A gated unit's name, or anything that `nonlin.get` takes."""
+def find(name: Shown) -> Subject:
+    """A gated unit's name, a pointwise function or module, or anything that `nonlin.get` takes."""
+    if is_plain_module(name):
+        return _of_module(name)
+    if getattr(name, "__module__", None) in [each.__name__ for each in _NOT_POINTWISE]:
+        name = getattr(name, "__name__", name)
     if isinstance(name, str) and name.strip().lower() in GATES:
         return _gated(name.strip().lower())
-    for module in (gated, norms, random, softmaxes):
+    for module in _NOT_POINTWISE:
         if getattr(vars(module).get(str(name)), "__module__", None) == module.__name__:
             raise ValueError(f"{name} is not a function of one number, so it has no curve to show.")
-    function = get(name)
+    function = activation(name) if callable(name) else get(name)
     values = {
         parameter: _EXAMPLES.get((function.name, parameter), 1.0) if default is None else default
         for parameter, default in function.defaults.items()
@@ -57,7 +67,7 @@ def find(name: str | Activation) -> Subject:
     return Subject(function.name, function, values, assumed, *_read(function.__doc__))
 
 
-def find_all(names: list[str | Activation], values: Mapping[str, float]) -> list[Subject]:
+def find_all(names: Sequence[Shown], values: Mapping[str, float]) -> list[Subject]:
     """Each of `values` goes to every subject with a parameter of that name."""
     subjects = list(map(find, names))
     known = {parameter for subject in subjects for parameter in subject.values}
@@ -67,6 +77,23 @@ def find_all(names: list[str | Activation], values: Mapping[str, float]) -> list
         if not math.isfinite(value):
             raise ValueError(f"{name} must be finite, but got {value}.")
     return [subject.at(values) for subject in subjects]
+
+
+def _of_module(module: ActivationModule) -> Subject:
+    """With the values that it has now, learned or not."""
+    function = module.activation
+    values = {name: getattr(module, name) for name in function.defaults}
+    if any(isinstance(value, Tensor) and value.numel() > 1 for value in values.values()):
+        raise ValueError(f"This {function.name} has a value for each channel, so no one curve.")
+    numbers = {
+        k: value.item() if isinstance(value, Tensor) else value for k, value in values.items()
+    }
+    options = {name: getattr(module, name) for name in function.options if name != "training"}
+    if any(value != function.options[name][0] for name, value in options.items()):
+        chosen = ", ".join(f"{k}={value!r}" for k, value in (numbers | options).items())
+        fixed = activation(lambda x: function(x, **options, **numbers))
+        return replace(find(fixed), name=f"{function.name}({chosen})")
+    return find(function).at(numbers)
 
 
 def _gated(name: str) -> Subject:

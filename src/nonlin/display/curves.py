@@ -9,6 +9,9 @@ import numpy as np
 
 # In characters. Two plots with their labels fit in 80 columns.
 _WIDTH, _HEIGHT, _MARGIN = 31, 9, 7
+_BLANK = "\N{BRAILLE PATTERN BLANK}"
+# ANSI's, for the curves on one pair of axes.
+COLOURS = (34, 33, 32, 31, 35, 36, 95, 90)
 
 
 @dataclass(frozen=True)
@@ -49,26 +52,49 @@ class Frame:
 
 
 def side_by_side(plots: Sequence[tuple[Frame, np.ndarray]]) -> str:
-    """Curves in braille dots, each in its own frame."""
-    rows = zip(*itertools.starmap(_lines, plots), strict=True)
+    """Curves in braille dots. The rows of an array share its frame, each coloured and numbered."""
+    rows = zip(*(_lines(frame, np.atleast_2d(y)) for frame, y in plots), strict=True)
     return "\n".join("".join(row).rstrip() for row in rows)
 
 
-def _lines(frame: Frame, y: np.ndarray) -> list[str]:
+def coloured(text: str, curve: int) -> str:
+    return f"\x1b[{COLOURS[curve]}m{text}\x1b[0m"
+
+
+def _dots(frame: Frame, y: np.ndarray, rows: int) -> np.ndarray:
+    """The dots of each character, as the bits of its offset among the braille patterns."""
     from plotille import Canvas
 
     # A character has 2 by 4 dots, and the canvas counts in dots.
-    width, height = 2 * _WIDTH - 1, 4 * _HEIGHT - 1
-    canvas = Canvas(_WIDTH, _HEIGHT, xmax=width + 1, ymax=height + 1)
-    for stroke in frame.strokes(y, width, height):
+    canvas = Canvas(_WIDTH, rows, xmax=2 * _WIDTH, ymax=4 * rows)
+    for stroke in frame.strokes(y, 2 * _WIDTH - 1, 4 * rows - 1):
         for start, end in itertools.pairwise(stroke.tolist()):
             canvas.line(*start, *end)
+    lines = canvas.plot(linesep="\n").splitlines()
+    return np.array([[*map(ord, line)] for line in lines]) - ord(_BLANK)
 
-    ticks = {_HEIGHT - 1 - round(frame.zero * height) // 4: 0.0}
-    ticks |= {0: frame.high, _HEIGHT - 1: frame.low}
+
+def _overlaid(dots: np.ndarray) -> list[str]:
+    """A curve's number stands where it is furthest from the others, if it ever parts from them."""
+    cells = [[chr(ord(_BLANK) + bits) for bits in row] for row in np.bitwise_or.reduce(dots)]
+    is_alone = (dots > 0) & ((dots > 0).sum(0) == 1)
+    for index, own in enumerate(map(np.argwhere, is_alone) if len(dots) > 1 else ()):
+        others = np.argwhere(np.delete(dots, index, 0).any(0))
+        if len(own):
+            row, column = own[np.abs(own[:, None] - others).sum(2).min(1, initial=_WIDTH).argmax()]
+            cells[row][column] = str(index + 1)
+        for row, column in own:
+            cells[row][column] = coloured(cells[row][column], index)
+    return ["".join(row) for row in cells]
+
+
+def _lines(frame: Frame, curves: np.ndarray) -> list[str]:
+    rows = _HEIGHT if len(curves) == 1 else 2 * _HEIGHT
+    ticks = {rows - 1 - round(frame.zero * (4 * rows - 1)) // 4: 0.0}
+    ticks |= {0: frame.high, rows - 1: frame.low}
     body = [
-        (f"{ticks[row]:.3g} ┤" if row in ticks else "│").rjust(_MARGIN) + dots
-        for row, dots in enumerate(canvas.plot(linesep="\n").splitlines())
+        (f"{ticks[row]:.3g} ┤" if row in ticks else "│").rjust(_MARGIN) + f"{dots} "
+        for row, dots in enumerate(_overlaid(np.stack([_dots(frame, y, rows) for y in curves])))
     ]
     half = _WIDTH // 2
     axis = f"{'└':>{_MARGIN}}{'┬':─^{_WIDTH}}"

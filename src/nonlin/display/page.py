@@ -4,16 +4,23 @@ from collections.abc import Sequence
 from html import escape
 
 from nonlin.display.figure import Figure
+from nonlin.display.layout import Panel, longest_piece, panels, pieces
 from nonlin.display.table import Table
 
+# The characters of a table that fit across a window of 1,100 pixels.
+_WIDTH = 112
+# Those of a column whose cells may break anywhere.
+_NARROWEST = 18
 _STYLE = """
 :root { color-scheme: light dark; }
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 72rem; padding: 0 1rem; }
 h2 { font-size: 1.15rem; margin: 2rem 0 0.5rem; }
 section { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: 0.25rem 0.75rem; vertical-align: top; white-space: pre-line; }
-th { border-bottom: 1px solid #888; }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
+table + table { margin-top: 1rem; }
+th, td { padding: 0.25rem 0.5rem; vertical-align: top; white-space: pre-line; }
+th { border-bottom: 1px solid #888; vertical-align: bottom; }
+h1, h2, p { overflow-wrap: anywhere; }
 tbody tr:nth-child(even) { background: #8881; }
 svg { height: auto; max-width: 100%; }
 p { margin: 0.5rem 0 0; opacity: 0.75; }
@@ -52,7 +59,9 @@ def _figure(figure: Figure) -> str:
 
 
 def _table(table: Table) -> str:
-    return _section(table.title, [_grid(table)] if table.rows else [], table.notes)
+    return _section(
+        table.title, [*map(_grid, panels(table, _WIDTH, narrowest=_NARROWEST))], table.notes
+    )
 
 
 def _section(title: str, body: Sequence[str], notes: Sequence[str]) -> str:
@@ -60,16 +69,21 @@ def _section(title: str, body: Sequence[str], notes: Sequence[str]) -> str:
     return "\n".join(["<section>", *lines, "</section>"])
 
 
-def _grid(table: Table) -> str:
-    sides = ["right" if numeric else "left" for numeric in table.numeric_columns()]
-    head = f"<thead>{_row('th', table.columns, sides)}</thead>" if any(table.columns) else ""
-    body = "\n".join(_row("td", row, sides) for row in table.text_rows())
+def _grid(panel: Panel) -> str:
+    sides = ["right" if numeric else "left" for numeric in panel.numeric]
+
+    def row(tag: str, texts: Sequence[str]) -> str:
+        return f"<tr>{''.join(_cell(tag, *each) for each in zip(texts, sides, strict=True))}</tr>"
+
+    head = f"<thead>{row('th', panel.headings)}</thead>" if any(panel.headings) else ""
+    body = "\n".join(row("td", texts) for texts in panel.rows)
     return f"<table>{head}\n<tbody>\n{body}\n</tbody></table>"
 
 
-def _row(tag: str, texts: Sequence[str], sides: Sequence[str]) -> str:
-    cells = (
-        f'<{tag} style="text-align: {side}">{escape(text)}</{tag}>'
-        for text, side in zip(texts, sides, strict=True)
-    )
-    return f"<tr>{''.join(cells)}</tr>"
+def _cell(tag: str, text: str, side: str) -> str:
+    style = f"text-align: {side}"
+    if longest_piece(text) > _WIDTH // 4:  # It may break, where it would push a column out of view.
+        style += f"; min-width: {_NARROWEST}ch; overflow-wrap: anywhere"
+    elif len(pieces(text)) == 1 and "\n" not in text:
+        style += "; white-space: nowrap"
+    return f'<{tag} style="{style}">{escape(text)}</{tag}>'

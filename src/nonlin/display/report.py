@@ -3,6 +3,7 @@
 import json
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,16 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 
+def check_is_no_input(output: Path, inputs: Iterable[str | os.PathLike[str]]) -> None:
+    """Under any name or link, and even if the input has yet to be made."""
+    for each in inputs:
+        both_exist = os.path.exists(output) and os.path.exists(each)
+        if output.samefile(each) if both_exist else output.resolve() == Path(each).resolve():
+            raise ValueError(
+                f"Writing {output} would overwrite the input {each}. Use another name."
+            )
+
+
 class Report(ABC):
     """A result that prints as tables, and converts to a dict, JSON or HTML.
 
@@ -22,6 +33,8 @@ class Report(ABC):
 
     title = "nonlin"
     tables_before_figures = 0
+    # The files that it was made from, which `save` will not replace.
+    input_files: Sequence[str | os.PathLike[str]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -52,18 +65,17 @@ class Report(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the HTML page, or JSON if the name ends in `.json`."""
         file = Path(path)
+        check_is_no_input(file, self.input_files)
         text = self.to_json() if file.suffix.lower() == ".json" else self.to_html()
         file.write_text(text, encoding="utf-8")
 
     def __repr__(self) -> str:
-        from nonlin.display.terminal import plain_text
-
-        return plain_text(self.tables())
+        return str(self.__rich__())
 
     def __rich__(self) -> "RenderableType":
-        from nonlin.display.terminal import renderable
+        from nonlin.display.terminal import Stacked
 
-        return renderable(self.tables())
+        return Stacked(self.tables())
 
     def _repr_html_(self) -> str:
         return fragment(self.tables(), self.figures(), self.tables_before_figures)

@@ -12,7 +12,7 @@ _WIDTH, _HEIGHT = 480, 280
 
 # Once in a page, after its plots.
 ASSETS = """<style>
-form svg { width: 34rem; }
+form svg { width: 32rem; }
 form text { fill: currentColor; font-size: 13px; }
 form path { fill: none; stroke: #8888; }
 form path[data-curves] { stroke: #2a7de1; stroke-width: 2.5; stroke-linejoin: round; }

@@ -1,52 +1,83 @@
-"""Tables as rich draws them. Import this lazily: rich is slow to load."""
+"""Tables in a terminal. Import this lazily: rich is slow to load."""
 
-import io
+import itertools
+import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-import rich.box
-import rich.table
-from rich.console import Console, Group, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from nonlin.display.layout import GAP, Panel, longest_piece, panels, wrap
 from nonlin.display.table import Table, printable
 
 # Output that goes to a file or a string has no window to fit, so its rows stay on one line.
 UNWRAPPED_WIDTH = 160
 
 
-def renderable(tables: Sequence[Table]) -> Group:
-    """The tables one below another, with a blank line between them."""
-    parts = [part for table in tables for part in (Text(), *_parts(table))]
-    return Group(*parts[1:])
+@dataclass(frozen=True)
+class Stacked:
+    """Tables, and drawings with ANSI colours, one below another."""
+
+    parts: Sequence[Table | str]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Text("\n", no_wrap=True, overflow="crop").join(self.lines(options.max_width))
+
+    def __str__(self) -> str:
+        width = shutil.get_terminal_size((UNWRAPPED_WIDTH, 0)).columns
+        return "\n".join(line.plain.rstrip() for line in self.lines(width))
+
+    def lines(self, width: int) -> Iterator[Text]:
+        for index, part in enumerate(self.parts):
+            yield from [Text()] * bool(index)
+            if isinstance(part, Table):
+                yield from _table(part, max(width, 20))
+            else:
+                yield from Text.from_ansi(part).split()
 
 
 def plain_text(tables: Sequence[Table]) -> str:
-    buffer = io.StringIO()
-    console = Console(file=buffer, width=UNWRAPPED_WIDTH, color_system=None, force_jupyter=False)
-    console.print(renderable(tables))
-    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+    return str(Stacked(tables))
 
 
-def _parts(table: Table) -> Iterator[RenderableType]:
+def _table(table: Table, width: int) -> Iterator[Text]:
     # Text objects are never read as markup, as strings would be.
-    yield Text(printable(table.title), style="bold")
-    if table.rows:
-        yield _grid(table)
+    if table.title:
+        yield from (Text(line, "bold") for line in wrap(printable(table.title), width, cell_len))
+    for index, panel in enumerate(panels(table, width, cell_len)):
+        yield from [Text()] * bool(index)
+        yield from _grid(panel, width)
     for note in table.notes:
-        yield Text(printable(note), style="dim")
+        yield from (Text(line, "dim") for line in wrap(printable(note), width, cell_len))
 
 
-def _grid(table: Table) -> rich.table.Table:
-    grid = rich.table.Table(
-        box=rich.box.SIMPLE_HEAD,
-        show_header=any(table.columns),
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-    )
-    for name, numeric in zip(table.columns, table.numeric_columns(), strict=True):
-        heading = Text(printable(name))
-        grid.add_column(heading, justify="right" if numeric else "left", overflow="fold")
-    for row in table.text_rows():
-        grid.add_row(*map(Text, row))
-    return grid
+def _grid(panel: Panel, width: int) -> Iterator[Text]:
+    widths = dict(enumerate(panel.widths))
+
+    def lines(cells: dict[int, str], from_bottom: bool = False) -> list[str]:
+        wrapped = [wrap(cells.get(index, ""), size, cell_len) for index, size in widths.items()]
+        order = -1 if from_bottom else 1
+        across = itertools.zip_longest(*(each[::order] for each in wrapped), fillvalue="")
+        return [(" " * GAP).join(map(padded, widths, texts)).rstrip() for texts in across][::order]
+
+    def padded(index: int, text: str) -> str:
+        spaces = " " * (widths[index] - cell_len(text))
+        return spaces + text if panel.numeric[index] else text + spaces
+
+    if any(panel.headings):
+        headings = dict(enumerate(panel.headings))
+        yield from (Text(line, "bold") for line in lines(headings, from_bottom=True))
+        yield Text("─" * (sum(panel.widths) + GAP * (len(widths) - 1)))
+    for row in panel.rows:
+        fits = {index: longest_piece(row[index], cell_len) <= widths[index] for index in widths}
+        for do_fit, indices in itertools.groupby(widths, fits.get):
+            cells = {index: row[index] for index in indices}
+            if do_fit:
+                yield from map(Text, filter(None, lines(cells)))
+                continue
+            # A formula that is too long for its column gets a line to itself.
+            for index, cell in cells.items():
+                indent = " " * GAP * bool(index and cell_len(cell) not in (width - 1, width))
+                yield from (Text(indent + e) for e in wrap(cell, width - len(indent), cell_len))
