@@ -75,3 +75,37 @@ def test_a_mistake_gets_one_line(arguments, message):
     result = run(*arguments)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("command", ["compare", "search"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--html", "./data.csv"],
+        ["--html", "link.html"],
+        ["--html", "model.py"],
+        ["--html", "new.db", "--store", "new.db"],
+        ["--store", "data.csv"],
+    ],
+)
+def test_no_output_overwrites_an_input(command, options, tmp_path):
+    (tmp_path / "link.html").hardlink_to(tmp_path / "data.csv")
+    (tmp_path / "model.py").write_text("import torch")
+    before = {file: file.read_bytes() for file in tmp_path.glob("*.*")}
+    assert run(command, "data.csv", "--target", "label", *options).exit_code == 1
+    assert {file: file.read_bytes() for file in tmp_path.glob("*.*")} == before
+
+
+def test_nor_does_a_shared_database_or_a_saved_report():
+    assert "overwrite" in run("search", "--storage", "sqlite:///s.db", "--html", "s.db").stderr
+    report = nonlin.compare("data.csv", target="label", store="runs.db", **QUICK)
+    for name in ("data.csv", "runs.db"):
+        with pytest.raises(ValueError, match="would overwrite the input"):
+            report.save(name)
+
+
+@pytest.mark.parametrize("option", ["group", "time"])
+def test_the_verdict_names_the_file_and_a_column_may_set_the_split(option):
+    text = run("compare", "data.csv", "--target", "label", f"--{option}", "c").stdout
+    assert text.splitlines()[0].endswith("(data.csv)")
+    assert f"split by {option}" in text

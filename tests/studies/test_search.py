@@ -81,7 +81,7 @@ def test_a_search_of_one_unit_goes_through_the_whole_space(monkeypatch):
     def train(activation, seed, lr):
         return -np.abs(activation(torch.tensor(X)).detach().numpy() - np.cos(X) - X).sum()
 
-    report = nonlin.search(train, seeds=2, lrs=[1])
+    report = nonlin.search(train, seeds=2, lrs=[1], higher_is_better=True)
     assert report.winner == "cos(x) + x"
     assert len(report.candidates) + sum(report.dropped.values()) == len(list(single_units()))
     assert "the score that guided the search" in str(report)

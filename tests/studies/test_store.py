@@ -27,7 +27,8 @@ def train(activation, seed, lr):
     print(activation.name, seed, flush=True)
     return seed
 
-nonlin.compare(train, activations=["relu", "tanh"], seeds=4, lrs=[1], store="runs.db")
+nonlin.compare(train, activations=["relu", "tanh"], seeds=4, lrs=[1], store="runs.db",
+               higher_is_better=True)
 """
 
 
@@ -80,8 +81,10 @@ def test_other_data_or_settings_are_refused(tmp_path):
         compare(x, y, store=store, steps=21)
     with pytest.raises(ValueError, match="made with other data"):
         compare(x, 1 - y, store=store)
+    with pytest.raises(ValueError, match=r"split by distinct row .*not by time"):
+        compare(x, y, store=store, time=range(120))
     with pytest.raises(ValueError, match="task table, not function"):
-        nonlin.compare(max, store=store)
+        nonlin.compare(max, higher_is_better=True, store=store)
     assert store.read_bytes() == before
 
 
@@ -89,7 +92,9 @@ def test_another_function_is_refused(tmp_path):
     def train(activation, seed, lr, width):
         return width
 
-    study = functools.partial(nonlin.compare, seeds=2, lrs=1, store=tmp_path / "runs.db")
+    study = functools.partial(
+        nonlin.compare, higher_is_better=True, seeds=2, lrs=1, store=tmp_path / "runs.db"
+    )
     study(functools.partial(train, width=1))
     for other in (functools.partial(train, width=2), lambda *_: 1):
         with pytest.raises(ValueError, match="another function"):
@@ -103,7 +108,7 @@ def test_a_function_may_count_its_calls_or_vouch_for_an_edit(tmp_path):
         nonlocal calls
         return (calls := calls + 1)
 
-    study = functools.partial(nonlin.compare, seeds=2, lrs=1)
+    study = functools.partial(nonlin.compare, higher_is_better=True, seeds=2, lrs=1)
     assert scores(study(train, store=tmp_path / "a")) == scores(study(train, store=tmp_path / "a"))
     study(lambda *_: 1, store=tmp_path / "b", version="1")
     study(train, store=tmp_path / "b", version="1")
@@ -129,6 +134,9 @@ def test_format_1_still_opens_and_a_later_one_is_refused(tmp_path, trained):
     assert {each.name: each.test for each in report.entries} == pytest.approx(
         {"relu": 33 / 48, "tanh": 30 / 48}
     )
+    assert "identical rows on both sides" in report.warnings[0]
+    assert len(compare(*blobs(), store=store, seeds=3).entries[0].test_by_seed) == 3
+    assert len(trained) == 2
     execute(store, "PRAGMA user_version = 99")
     with pytest.raises(ValueError, match="has format 99"):
         compare(*blobs(), store=store)

@@ -49,8 +49,13 @@ def is_clean(found):
         "Flowers of 2026,,\n,,\n" + CLEAN,
         CLEAN.replace("\n", ",,\n"),
         "".join(f"{row or ''},{line}" for row, line in enumerate(CLEAN.splitlines(True))),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Exported:,today,\n" + CLEAN,
+        CLEAN + "\nSource: a survey, 2026\nAll rights reserved,,\n",
+        CLEAN + "Total,,60\n",
+        CLEAN.replace("9.25", "size,colour,label\n9.25", 1),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_other_spellings_of_a_file_give_the_same_data(text, tmp_path):
     assert is_clean(dataset(tmp_path, text))
@@ -84,14 +89,18 @@ def test_parquet_and_other_encodings(tmp_path):
         (CLEAN.replace("\n", "\n$")[:-1], r"row 1 has '\$0.0'"),
         (CLEAN.replace("9.25", "inf", 1), "has inf in data row 2"),
         (CLEAN.replace("colour", "size"), "'size' 2 times"),
-        (CLEAN.replace("9.25,", "9.25,1,", 1), "same number of cells|Cannot read"),
-        (CLEAN + "1,red,yes,4\n", "same number of cells|Cannot read"),
+        (CLEAN.replace("9.25,", "9.25,1,", 1), "Line 3 of .* has 4 cells"),
+        (CLEAN + "1,red,yes,4\n", "Line 62 of .* has 4 cells"),
+        (CLEAN.replace("9.25,", "", 1), "Line 3 of .* has 2 cells"),
+        (CLEAN.replace("red", '"red', 1), "Cannot read line 2"),
+        (CLEAN.replace("red", '"red', 1).replace("7.5,red", '7.5,red"'), "line 2 .*joins"),
+        ("Title\n\n" + CLEAN.replace("9.25", "unknown", 1), "in line 5 data row 2"),
         (CLEAN.encode("cp1252"), "not utf-8 text"),
         (b"PAR1 and no more", "Cannot read"),
         ("1.5,2\n" * 60, "no header"),
         ("", "no row that names"),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_what_cannot_be_read_safely_is_refused_with_the_cause(content, message, tmp_path):
     with pytest.raises(ValueError, match=message):

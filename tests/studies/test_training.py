@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
+from sklearn.metrics import balanced_accuracy_score
 from torch import nn
 
 import nonlin
@@ -15,7 +16,7 @@ from nonlin.studies import adam
 from nonlin.studies.contestant import contestant, contestants
 from nonlin.studies.dataset import make_dataset
 from nonlin.studies.stack import Shape, initial_weights
-from nonlin.studies.table_task import TableTask
+from nonlin.studies.table_task import TableTask, _balanced
 from nonlin.studies.task import Run, block_scores
 from support.studies import QUICK, blobs
 
@@ -165,3 +166,18 @@ def test_a_bad_argument_is_named_before_any_training(options, message, trained):
     with pytest.raises(ValueError, match=message):
         nonlin.compare(*blobs(), **options)
     assert not trained
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes", "ignore:A single label")
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=40))
+def test_balanced_accuracy_is_scikit_learns(pairs):
+    y, predicted = torch.tensor(pairs).T
+    found = _balanced((y == predicted).double()[None], y).mean().item()
+    assert found == pytest.approx(balanced_accuracy_score(y, predicted), abs=1e-12)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=50))
+def test_blocks_of_unequal_groups_keep_the_mean_and_add_no_spread(sizes):
+    groups = torch.repeat_interleave(torch.tensor(sizes))
+    assert block_scores(groups, groups).mean() == pytest.approx(groups.double().mean())
+    assert block_scores(torch.ones(len(groups)), groups).tolist() == [1] * min(20, len(sizes))

@@ -31,7 +31,8 @@ def train(activation, seed, lr):
     return len(text)
 
 nonlin.studies.sampling._ROUND = 2
-nonlin.search(train, units=2, candidates=12, seeds=2, lrs=1, storage="sqlite:///study.db")
+nonlin.search(train, units=2, candidates=12, seeds=2, lrs=1, storage="sqlite:///study.db",
+              higher_is_better=True)
 """
 
 

@@ -1,22 +1,25 @@
 """What every command shares: the --json and --html options, and how results and errors leave."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, NoReturn, ParamSpec
+from typing import Annotated, Any, NoReturn, ParamSpec
 
 import typer
 from rich.console import Console
 
 from nonlin.display import Report
+from nonlin.display.report import check_is_no_input
 from nonlin.display.table import printable
 
 Arguments = ParamSpec("Arguments")
 
 # What the library raises for a bad name or value, an unreadable file and a missing package.
 USER_ERRORS = (ValueError, OSError, ImportError)
+_SQLITE_URL = re.compile(r"sqlite[+\w]*:///([^?]+)")
 
 
 def fail(message: str) -> NoReturn:
@@ -31,6 +34,7 @@ def with_plain_errors(command: Callable[Arguments, None]) -> Callable[Arguments,
     @functools.wraps(command)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         try:
+            _protect_inputs(kwargs)
             command(*args, **kwargs)
         except BrokenPipeError:
             raise  # The reader left, as `head` does; typer ends quietly.
@@ -38,6 +42,24 @@ def with_plain_errors(command: Callable[Arguments, None]) -> Callable[Arguments,
             fail(str(error) or type(error).__name__)
 
     return guarded
+
+
+def _protect_inputs(arguments: dict[str, Any]) -> None:
+    if (html := arguments.get("html")) is None:
+        return
+    given = [value for name, value in arguments.items() if name != "html"]
+    # An SQLite database may be given as a URL.
+    urls = [_SQLITE_URL.match(each) for each in given if isinstance(each, str)]
+    paths = [*(each for each in given if isinstance(each, Path)), *(url[1] for url in urls if url)]
+    check_is_no_input(html, paths)
+    # Not every input is named: a model is read from the files of a folder, or from a module.
+    if html.is_file() and html.stat().st_size and not _is_page(html):
+        raise ValueError(f"--html would overwrite {html}, which is not a page. Use another name.")
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.resolve().suffix.lower() in (".html", ".htm") or file.read(9) == b"<!DOCTYPE"
 
 
 def stdout_to_stderr() -> AbstractContextManager[object]:

@@ -2,13 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-", "<na>", "nat"}
+from nonlin.studies.dates import DATE
+
+# How Python, pandas and spreadsheets write a missing value.
+_ABSENT = {"", "nan", "NaN", "<NA>", "NaT", "#N/A"}
+# How people do, in any letter case. In a column of text, one of these may be a category.
+MISSING_MARKS = {"na", "n/a", "null", "?", "-", *map(str.lower, _ABSENT)}
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+(e[-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
@@ -27,17 +32,27 @@ def as_array(values: Any) -> np.ndarray:
     return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
 
 
+def tidied(text: object) -> str:
+    """One spelling for every spacing and way to store an accent."""
+    return " ".join(unicodedata.normalize("NFC", str(text)).split())
+
+
 def folded(text: object) -> str:
-    """One spelling for every letter case, spacing and way to store an accent."""
-    return " ".join(unicodedata.normalize("NFC", str(text)).casefold().split())
+    """One for every letter case too."""
+    return tidied(text).casefold()
 
 
 def read_column(
-    name: str, cells: Any, categorical: bool = False, beside_commas: bool = False
+    name: str,
+    cells: Any,
+    categorical: bool = False,
+    beside_commas: bool = False,
+    lines: Sequence[int] = (),
 ) -> np.ndarray:
-    """float64 with NaN where a value is missing, or objects: folded text, and "" if missing.
+    """float64 with NaN where a value is missing, or objects: text, and "" if it is absent.
 
     `beside_commas` says that the table has decimal commas, so a point may group thousands.
+    `lines` has each cell's line in its file.
     """
     array = np.asarray(cells)
     if array.dtype.kind == "c":
@@ -45,10 +60,11 @@ def read_column(
     if array.dtype.kind in "biuf" and not categorical:
         return _finite(name, array.astype(np.float64))
     written = ["" if cell is None else str(cell) for cell in array]
-    texts = {cell: folded(cell) for cell in dict.fromkeys(written)}
-    texts = {cell: text for cell, text in texts.items() if text not in _MISSING}
+    texts = {cell: folded(cell).replace("−", "-") for cell in dict.fromkeys(written)}
+    texts = {cell: text for cell, text in texts.items() if text not in MISSING_MARKS}
     if categorical or not _looks_numeric(written, texts):
-        return np.array([texts.get(cell, "") for cell in written], dtype=object)
+        spelt = {cell: tidied(cell) for cell in set(written) if cell.strip() not in _ABSENT}
+        return np.array([spelt.get(cell, "") for cell in written], dtype=object)
 
     if _has_decimal_commas(texts.values()):
         texts = {cell: text.replace(",", ".") for cell, text in texts.items()}
@@ -57,8 +73,10 @@ def read_column(
         unclear = _grouped_by_points(texts, beside_commas)
     unclear += [cell for cell, text in texts.items() if not _NUMBER.fullmatch(text)]
     if unclear:
+        row = written.index(unclear[0])
+        line = f"in line {lines[row]} " if lines else ""
         raise ValueError(
-            f"Column {name!r} looks like numbers, but data row {written.index(unclear[0]) + 1} has "
+            f"Column {name!r} looks like numbers, but {line}data row {row + 1} has "
             f"{unclear[0][:40]!r}, which is not a plain number or may have grouped thousands. "
             "Write numbers as 1234.5 and leave missing ones empty, or name the column in "
             "categorical or ignore."
@@ -84,7 +102,7 @@ def is_missing(column: np.ndarray) -> np.ndarray:
 
 def _looks_numeric(written: list[str], texts: dict[str, str]) -> bool:
     """Most distinct values, or most cells. One word may stand for many missing numbers."""
-    numeric = {cell for cell, text in texts.items() if _NUMBER_LIKE.fullmatch(text)}
+    numeric = {c for c, t in texts.items() if _NUMBER_LIKE.fullmatch(t) and not DATE.fullmatch(t)}
     if 2 * len(numeric) > len(texts):
         return True
     return 2 * sum(cell in numeric for cell in written) > sum(cell in texts for cell in written)

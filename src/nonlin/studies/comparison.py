@@ -33,8 +33,8 @@ def compare(
     Args:
         data: Rows of features, with `y`; named columns or a table's file, with `target=`; a text
             file; or a function `train(activation, seed, lr) -> score`. By default, two spirals.
-        activations: Names, formula text, functions or activations, or a dict that names them.
-            Text may start with "gated" or "learned".
+        activations: Names, formula text, functions, modules or activations, or a dict that names
+            them. Text may start with "gated" or "learned".
         baseline: One of their names. Each other is tested against it alone, and the winner is
             the best that beats it.
         seeds: Runs at each learning rate: 10, or 5 for text.
@@ -43,20 +43,21 @@ def compare(
         jobs: The number of joblib workers.
         progress: Whether to show progress. By default, in a terminal or a notebook.
         **options: The task's own. For a table: target, hidden, steps, batch, metric, kind,
-            categorical, ignore. For text: width, layers, context, steps, batch. For either file:
-            encoding. For a function: higher_is_better, version.
+            categorical, numeric, ignore, group, time. For text: width, layers, context, steps,
+            batch. For either file: encoding. For a function: higher_is_better, which it needs,
+            and version.
     """
     require("scipy", "joblib")
     entered = contestants(activations)
     if baseline is not None:
         one_of("baseline", baseline, [each.name for each in entered])
-    task = make_task(data, y, options)
+    task = make_task(data, y, options, store)
     rates, used_seeds = grid(task, lrs, seeds)
     for contestant in entered:
         task.check(contestant)
     with Runner(task, store, jobs, progress) as runner:
         ranked = contest(runner, entered, rates, used_seeds)
-    return Comparison(task, entered, ranked, rates, [] if baseline is None else [baseline])
+    return Comparison(runner, entered, ranked, rates, [] if baseline is None else [baseline])
 
 
 def grid(task: Task, lrs: Any, seeds: int | None) -> tuple[list[float], range]:

@@ -14,6 +14,7 @@ from nonlin.activations.module import ActivationModule, is_plain_module
 from nonlin.activations.registry import GATES, get
 from nonlin.health import gain
 from nonlin.studies.checks import count, listed
+from nonlin.studies.fingerprint import fingerprint
 
 _PREFIX = re.compile(r"(gated|learned)\s+(?=[\w(-])", re.IGNORECASE)
 _PRELU_START = 0.25
@@ -28,6 +29,10 @@ class Contestant:
     values: dict[str, Any] = field(default_factory=dict)
     # The parameters that train: one value for each layer.
     learned: tuple[str, ...] = ()
+    # The module that was given, if one was. A user's function gets a copy.
+    original: torch.nn.Module | None = None
+    # Why that module is no formula. Only a user's function can train it then.
+    refusal: str | None = None
 
     @property
     def start(self) -> dict[str, Any]:
@@ -41,6 +46,8 @@ class Contestant:
     @functools.cached_property
     def definition(self) -> str:
         """What it computes, by which a store tells it from a namesake."""
+        if self.refusal is not None:
+            return json.dumps({"module": fingerprint(self.original)})
         parts = {"gated": self.gated, "learned": self.learned, "values": self.values}
         return json.dumps({"formula": self.activation.text, **parts}, sort_keys=True)
 
@@ -65,6 +72,12 @@ def contestants(given: Any) -> list[Contestant]:
 
 
 def contestant(given: Any) -> Contestant:
+    if isinstance(given, torch.nn.Module):
+        try:
+            return replace(_read(given), original=given)
+        except ValueError as error:
+            name = given.activation.name if is_plain_module(given) else type(given).__name__
+            return Contestant(name, get("identity"), original=given, refusal=str(error))
     found = _read(given)
     for name, value in found.start.items():
         if value is None:

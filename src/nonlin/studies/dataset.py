@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
+from nonlin.studies.categories import RARE, class_labels, merged_spellings
 from nonlin.studies.checks import listed, one_of
 from nonlin.studies.columns import (
     any_decimal_commas,
@@ -17,10 +18,11 @@ from nonlin.studies.columns import (
     is_text,
     read_column,
 )
+from nonlin.studies.dates import as_seconds
+from nonlin.studies.delimited import Columns
+from nonlin.studies.repeats import first_alike, has_copies, identifies_rows
 
 FEWEST_ROWS, MOST_CLASSES = 50, 1000
-_RARE = 5
-_ROW_NUMBERS = {"", "id", "index", "unnamed: 0", "__index_level_0__"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Dataset:
     target: np.ndarray
     classes: int | None
     notes: list[str]
+    # Rows with the same number stay on one side of the split. Times are numbered in their order.
+    groups: np.ndarray | None = None
+    split_by: Literal["row", "distinct row", "group", "time"] = "row"
 
     def digest(self) -> str:
         hashed = hashlib.sha256()
@@ -48,12 +53,20 @@ def make_dataset(
     kind: str | None = None,
     categorical: Iterable[str] = (),
     ignore: Iterable[str] = (),
+    numeric: Iterable[str] = (),
+    group: Any = None,
+    time: Any = None,
 ) -> Dataset:
+    """`group` and `time` are each a column's name, or a value for every row."""
     if kind is not None:
         one_of("kind", kind, ("classification", "regression"))
-    cells, notes = _named_columns(data), []
-    as_text = {_find(name, cells) for name in listed(categorical)}
-    left_out = {_find(name, cells) for name in listed(ignore)}
+    if group is not None and time is not None:
+        raise ValueError("Split by group or by time, not both.")
+    file = data if isinstance(data, Columns) else Columns()
+    cells, notes = _named_columns(data), [*file.notes]
+    as_text, as_numbers, left_out = (
+        {_find(name, cells) for name in listed(names)} for names in (categorical, numeric, ignore)
+    )
     has_commas = any_decimal_commas(cells[each] for each in cells.keys() - as_text - left_out)
     if (y is None) == (target is None):
         raise ValueError(
@@ -65,32 +78,122 @@ def make_dataset(
         if len(column) != len(y):
             raise ValueError(f"Column {other!r} has {len(column)} rows, but {name} has {len(y)}.")
 
-    labels = read_column(name, y, name in as_text, has_commas)
+    labels = read_column(name, y, name in as_text, has_commas, file.lines)
+    if is_text(labels):
+        labels, remarks = class_labels(name, labels, name in as_text)
+        notes += remarks
     kept = ~is_missing(labels)
     if not kept.all():
         notes.append(f"Left out {(~kept).sum():,} rows that have no {name}.")
-    if kept.sum() < FEWEST_ROWS:
-        raise ValueError(
-            f"Too few rows: {kept.sum()} have a value for {name!r}, and training, validation and "
-            f"test need at least {FEWEST_ROWS} between them."
+    _check_rows(kept.sum(), f"have a value for {name!r}")
+    values, classes = _target(name, labels[kept], kind)
+    if classes and (rare := labels[kept][np.bincount(values)[values] < RARE]).size:
+        notes.append(
+            f"Classes with under {RARE} rows, perhaps misspelt: {np.unique(rare).tolist()!r:.200}"
         )
-    features = {}
-    for other in [other for other in cells if other not in left_out]:
-        column = read_column(other, cells[other], other in as_text, has_commas)[kept]
-        if other not in as_text and _names_the_rows(other, column):
-            notes.append(
-                f"Left out the column {other!r}, which differs from row to row like an ID."
-            )
-        else:
-            features[other] = column
+    split_by: Any = "group" if time is None else "time"
+    given = group if time is None else time
+    groups = None if given is None else _groups(split_by, given, cells, kept)
+
+    features = {
+        other: read_column(other, column, other in as_text, has_commas, file.lines)[kept]
+        for other, column in cells.items()
+        if other not in left_out
+    }
+    for other in _identifiers(features, as_text | as_numbers):
+        option = "categorical" if is_text(features.pop(other)) else "numeric"
+        notes.append(
+            f"Left out the column {other!r}, which differs from row to row like an ID. "
+            f"To keep it, name it in {option}."
+        )
     if not features:
         raise ValueError(" ".join([f"No column is left to predict {name!r} from.", *notes]))
-    values, classes = _target(name, labels[kept], kind)
-    if classes and (rare := labels[kept][np.bincount(values)[values] < _RARE]).size:
-        notes.append(
-            f"Classes with under {_RARE} rows, perhaps misspelt: {np.unique(rare).tolist()!r:.200}"
+    for other, column in features.items():
+        if is_text(column):
+            if other in as_numbers:
+                raise ValueError(f"Column {other!r} is named in numeric, but holds text.")
+            features[other] = merged_spellings(
+                other, column, values, bool(classes), other in as_text
+            )
+    dataset = Dataset(features, values, classes, notes)
+    if groups is None:
+        return _with_identical_rows_together(dataset)
+    return _without_copies(replace(dataset, split_by=split_by), groups)
+
+
+def _check_rows(count: int, what: str) -> None:
+    if count < FEWEST_ROWS:
+        raise ValueError(
+            f"Too few rows: {count} {what}, and training, validation and test need at least "
+            f"{FEWEST_ROWS} between them."
         )
-    return Dataset(features, values, classes, notes)
+
+
+def _groups(option: str, given: Any, cells: dict[str, np.ndarray], kept: np.ndarray) -> np.ndarray:
+    """A number for each kept row's group or time. A named column leaves `cells`."""
+    is_name = isinstance(given, str | int)
+    name = _find(given, cells) if is_name else option
+    column = cells.pop(name) if is_name else as_array(given)
+    if column.shape != kept.shape:
+        raise ValueError(f"{option} needs a column's name, or one value for each of the rows.")
+    column = read_column(name, column, categorical=option == "group")[kept]
+    if is_text(column):
+        column = (
+            as_seconds(name, column) if option == "time" else np.frompyfunc(folded, 1, 1)(column)
+        )
+    if (missing := is_missing(column)).any():
+        row = np.flatnonzero(kept)[missing][0] + 1
+        raise ValueError(f"Data row {row} has no {name!r}, which the split by {option} needs.")
+    return np.unique(column, return_inverse=True)[1]
+
+
+def _identifiers(features: dict[str, np.ndarray], declared: set[str]) -> list[str]:
+    if not features:
+        return []
+    firsts = first_alike(features.values())
+    # A copied row repeats its ID too.
+    rows = np.unique(firsts) if has_copies(features.values(), firsts) else slice(None)
+    return [
+        name
+        for name, column in features.items()
+        if name not in declared and len(column[rows]) >= FEWEST_ROWS
+        if identifies_rows(name, column[rows])
+    ]
+
+
+def _with_identical_rows_together(dataset: Dataset) -> Dataset:
+    columns = dataset.features.values()
+    firsts = first_alike(columns)
+    distinct, groups = np.unique(firsts, return_inverse=True)
+    if len(distinct) == len(firsts):
+        return dataset
+    if len(distinct) >= FEWEST_ROWS or has_copies(columns, firsts):
+        _check_rows(len(distinct), "are distinct, the others being identical to them")
+        return replace(dataset, groups=groups, split_by="distinct row")
+    note = (
+        f"The inputs take only {len(distinct)} distinct values, so identical rows are on every "
+        "side of the split, and the scores say nothing about other inputs."
+    )
+    return replace(dataset, notes=[*dataset.notes, note])
+
+
+def _without_copies(dataset: Dataset, groups: np.ndarray) -> Dataset:
+    """A row that is in several groups, or at several times, stays in the first."""
+    firsts = first_alike(dataset.features.values())
+    earliest = groups.copy()
+    np.minimum.at(earliest, firsts, groups)
+    kept = groups == earliest[firsts]
+    if kept.all() or not has_copies(dataset.features.values(), firsts):
+        return replace(dataset, groups=groups)
+    _check_rows(kept.sum(), "are not identical to others")
+    note = f"Left out {(~kept).sum():,} rows identical to those of another {dataset.split_by}."
+    return replace(
+        dataset,
+        features={name: column[kept] for name, column in dataset.features.items()},
+        target=dataset.target[kept],
+        notes=[*dataset.notes, note],
+        groups=np.unique(groups[kept], return_inverse=True)[1],
+    )
 
 
 def _flat(y: Any) -> np.ndarray:
@@ -128,13 +231,6 @@ def _choices(columns: Mapping[str, Any]) -> str:
     return f"The columns are {', '.join(shown)}."
 
 
-def _names_the_rows(name: str, column: np.ndarray) -> bool:
-    """In a sorted table a row number would give the target away."""
-    if is_text(column):
-        return 2 * len(set(column)) > len(column)
-    return name.casefold() in _ROW_NUMBERS and len(np.unique(column)) == len(column)
-
-
 def _target(name: str, labels: np.ndarray, kind: str | None) -> tuple[np.ndarray, int | None]:
     values, codes = np.unique(labels, return_inverse=True)
     if len(values) == 1:
@@ -149,6 +245,8 @@ def _target(name: str, labels: np.ndarray, kind: str | None) -> tuple[np.ndarray
             f"5 rows for each on average, and at most {MOST_CLASSES:,}. Is it the right column, "
             "or is the kind regression?"
         )
+    if is_text(values):  # Letter case has no say in a class's number.
+        codes = np.argsort(np.argsort([*map(folded, values)], kind="stable"))[codes]
     return codes, len(values)
 
 

@@ -1,9 +1,7 @@
 """The user's own `train(activation, seed, lr)`."""
 
-import dis
+import copy
 import functools
-import hashlib
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -11,9 +9,8 @@ from typing import Any
 import torch
 
 from nonlin.studies.contestant import Contestant
+from nonlin.studies.fingerprint import fingerprint
 from nonlin.studies.task import Result, Run, Task
-
-_SIMPLE = (bool, int, float, str)
 
 
 class FunctionTask(Task):
@@ -23,16 +20,26 @@ class FunctionTask(Task):
     def __init__(
         self,
         function: Callable[..., Any],
-        higher_is_better: bool = True,
+        higher_is_better: bool | None = None,
         version: str | None = None,
     ) -> None:
-        """A `version` stands for the function in a store, in place of its source."""
-        self.function, self.higher_is_better = function, higher_is_better
-        self.description = f"The function {getattr(function, '__name__', type(function).__name__)}."
-        self.settings = {
-            "task": "function",
-            "function": _digest(function) if version is None else str(version),
-        }
+        """A `version` stands for the function in a store, in place of its fingerprint."""
+        if higher_is_better not in (True, False):
+            raise ValueError(
+                "Say which way the function's score runs: higher_is_better=True for an accuracy, "
+                f"or higher_is_better=False for a loss. Got {higher_is_better!r}."
+            )
+        self.function, self.higher_is_better = function, bool(higher_is_better)
+        self.version = version
+        named = getattr(function, "func", function)
+        self.name = getattr(named, "__name__", type(named).__name__)
+        self.description = f"The function {self.name}."
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:  # type: ignore[override]
+        """Only a store asks for these, so without one a function may read anything."""
+        version = fingerprint(self.function) if self.version is None else str(self.version)
+        return {"task": "function", "function": version}
 
     def check(self, contestant: Contestant) -> None:
         """Initialisation is the function's own affair."""
@@ -56,6 +63,8 @@ class FunctionTask(Task):
 
 
 def _argument(contestant: Contestant) -> Callable[..., Any]:
+    if contestant.original is not None:
+        return copy.deepcopy(contestant.original)
     if not contestant.values and not contestant.learned:
         return contestant.activation.gated if contestant.gated else contestant.activation
     return contestant.module().gated if contestant.gated else contestant.module()
@@ -66,26 +75,3 @@ def _number(score: Any) -> float:
         return float(score.detach() if isinstance(score, torch.Tensor) else score)
     except (TypeError, ValueError, RuntimeError):
         raise ValueError(f"train must return one number as a score, got {score!r:.80}.") from None
-
-
-def _digest(function: Any) -> str:
-    """Of its source, and of the plain numbers and strings that it is bound to or reads."""
-    bound: list[Any] = []
-    while isinstance(function, functools.partial):
-        bound += [*enumerate(function.args), *function.keywords.items()]
-        function = function.func
-    if inspect.isfunction(function):
-        seen = inspect.getclosurevars(function)
-        # What it assigns itself, such as a count of calls, is no setting.
-        own = {each.argval for each in dis.get_instructions(function) if "STORE" in each.opname}
-        bound += [pair for pair in {**seen.globals, **seen.nonlocals}.items() if pair[0] not in own]
-        bound += enumerate(function.__defaults__ or ())
-    code = function if inspect.isroutine(function) else type(function)
-    try:
-        source = inspect.getsource(code)
-    except (OSError, TypeError):
-        compiled = getattr(code, "__code__", None)
-        source = compiled.co_code.hex() if compiled else code.__qualname__
-        bound += enumerate(compiled.co_consts if compiled else ())
-    simple = sorted(repr(pair) for pair in bound if isinstance(pair[1], _SIMPLE))
-    return hashlib.sha256(repr([source, simple]).encode()).hexdigest()

@@ -19,6 +19,9 @@ class Interval(NamedTuple):
     def is_detectable(self) -> bool:
         return self.low > 0 or self.high < 0
 
+    def within(self, low: float, high: float) -> "Interval":
+        return Interval(*np.clip(self, low, high).tolist())
+
     def turned(self, sign: int) -> "Interval":
         return Interval(sign * self.mean, *sorted([sign * self.low, sign * self.high]))
 

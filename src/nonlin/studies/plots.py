@@ -7,6 +7,9 @@ import numpy as np
 
 from nonlin.display import Figure
 
+# In inches, with room for a legend of formulas.
+_SIZE = (10, 4)
+
 
 def by_rate(
     lrs: Sequence[float], lines: Mapping[str, tuple[Sequence[float], float]], metric: str
@@ -22,7 +25,9 @@ def by_rate(
         axes.minorticks_off()
         _finish(figure, axes)
 
-    return Figure("Score by learning rate", draw, "Means over the seeds. A dot is the tuned rate.")
+    return Figure(
+        "Score by learning rate", draw, "Means over the seeds. A dot is the tuned rate.", _SIZE
+    )
 
 
 def curves(lines: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
@@ -33,7 +38,7 @@ def curves(lines: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
         axes.set(xlabel="step", ylabel="validation loss")
         _finish(figure, axes)
 
-    return Figure("Learning curves", draw, "Means over the seeds, at the tuned rates.")
+    return Figure("Learning curves", draw, "Means over the seeds, at the tuned rates.", _SIZE)
 
 
 def shapes(x: np.ndarray, lines: Mapping[str, np.ndarray]) -> Figure:
@@ -44,7 +49,9 @@ def shapes(x: np.ndarray, lines: Mapping[str, np.ndarray]) -> Figure:
         axes.set(xlabel="x", ylim=(-4, 4))
         _finish(figure, axes)
 
-    return Figure("The functions", draw, "Each times its gain, with parameters as they start.")
+    return Figure(
+        "The functions", draw, "Each times its gain, with parameters as they start.", _SIZE
+    )
 
 
 def _finish(figure: Any, axes: Any) -> None:

@@ -14,6 +14,7 @@ from nonlin.measure.timing import format_seconds
 from nonlin.studies import plots
 from nonlin.studies.contestant import Contestant
 from nonlin.studies.intervals import ALPHA, Interval, difference, interval
+from nonlin.studies.runner import Runner
 from nonlin.studies.standing import Standing
 from nonlin.studies.task import Task
 
@@ -43,16 +44,22 @@ class Comparison(Report):
     """`ranking` has the names, best first. `winner` is one only if the data support it."""
 
     title = "Which activation suits this task?"
+    tables_before_figures = 3
 
     def __init__(
         self,
-        task: Task,
+        runner: Runner,
         entered: Sequence[Contestant],
         ranked: Sequence[Standing],
         lrs: Sequence[float],
         baselines: Sequence[str] = (),
     ) -> None:
         """A winner has to beat the `baselines` or, without any, every other activation."""
+        task = runner.task
+        self.name, self._range = task.name, task.score_range
+        self.input_files = [each for each in (task.file, runner.store.path) if each is not None]
+        # What a model that ignores its inputs scores on the test data.
+        self.guess = None if task.guess is None else statistics.fmean(task.guess)
         self.description, self.metric, self.lrs = task.description, task.metric, list(lrs)
         self.higher_is_better, self._has_steps = task.higher_is_better, task.has_steps
         self._sign = 1 if task.higher_is_better else -1
@@ -73,7 +80,10 @@ class Comparison(Report):
         alpha = ALPHA / len(pairs) / (1 if self._has_test else len(lrs))
         by_name = {each.name: each for each in ranked}
         leads = {pair: difference(by_name[pair[0]], by_name[pair[1]], alpha) for pair in pairs}
-        self.differences = {pair: lead.turned(self._sign) for pair, lead in leads.items()}
+        widest = self._range[1] - self._range[0]
+        self.differences = {
+            pair: lead.turned(self._sign).within(-widest, widest) for pair, lead in leads.items()
+        }
         learners = [each.name for each in ranked if self._beats_guessing(each, task, len(ranked))]
         self.winner = next((name for name in learners if self._wins(name, leads)), None)
         self.warnings = [*task.notes, *self._warnings(bool(learners))]
@@ -101,7 +111,7 @@ class Comparison(Report):
         return Entry(
             standing.name,
             self.lrs[best],
-            *interval(scores, ALPHA),
+            *interval(scores, ALPHA).within(*self._range),
             gap=_mean(gaps),
             diverged=int(standing.diverged[best].sum()),
             parameters=parameters,
@@ -133,10 +143,12 @@ class Comparison(Report):
         return f"{self.winner or 'nothing detectably'} beats {' and '.join(self.baselines)}"
 
     def to_dict(self) -> dict[str, Any]:
-        names = "description metric higher_is_better seeds lrs baselines winner verdict ranking"
+        names = "verdict name description metric higher_is_better seeds lrs baselines winner"
         pairs = self.differences.items()
         return {
             **{name: getattr(self, name) for name in names.split()},
+            "ranking": self.ranking,
+            "guess": self.guess,
             "warnings": self.warnings,
             "entries": [asdict(each) for each in self.entries],
             "differences": [{"first": a, "second": b, **each._asdict()} for (a, b), each in pairs],
@@ -150,13 +162,14 @@ class Comparison(Report):
             if 0 < len(level) < len(shown) and not self.winner
             else []
         )
-        verdict = Table(f"Verdict: {self.verdict}", [], [], [*notes, *self.warnings])
-        return [self._scores(), self._differences(shown), verdict]
+        verdict = Table(f"Verdict: {self.verdict} ({self.name})", [], [], [*notes, *self.warnings])
+        return [verdict, self._scores(), self._differences(shown)]
 
     def _scores(self) -> Table:
-        columns = ["activation", "lr", self.metric, "95% interval", "seeds' sd", "train-test gap"]
+        metric = self.metric.replace("_", " ")
+        columns = ["activation", "lr", metric, "95% interval", "seeds' sd", "train-test gap"]
         columns += ["diverged", "parameters", "time a step" if self._has_steps else "time a run"]
-        rows = [
+        rows: list[list[object]] = [
             [
                 each.name,
                 f"{each.lr:g}",
@@ -170,8 +183,11 @@ class Comparison(Report):
             ]
             for each in self.entries
         ]
+        if self.guess is not None:
+            rows.append(["(guessing)", None, _score(self.guess), *[None] * (len(columns) - 3)])
         side = "Higher" if self.higher_is_better else "Lower"
         note = f"{side} is better. Diverged: at the tuned rate (at all {len(self.lrs)} rates)."
+        note += " Guessing ignores the inputs." * (self.guess is not None)
         return Table(
             f"Test scores over {self.seeds} seeds", columns, rows, [self.description, note]
         )
@@ -195,7 +211,7 @@ class Comparison(Report):
         rates = {each.name: (each.validation_by_lr, each.lr) for each in self.entries}
         curves = {each.name: each.curve for each in self.entries if each.curve}
         return [
-            plots.by_rate(self.lrs, rates, self.metric),
+            plots.by_rate(self.lrs, rates, self.metric.replace("_", " ")),
             *([plots.curves(curves)] if curves else []),
         ]
 

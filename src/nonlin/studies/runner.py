@@ -34,7 +34,7 @@ class Runner:
         from joblib import effective_n_jobs
 
         with ExitStack() as stack:
-            self.store = stack.enter_context(closing(Store(self._path, self.task.settings)))
+            self.store = stack.enter_context(closing(Store(self._path, self.task)))
             self._parallel = stack.enter_context(_workers(self._jobs))
             self.workers: int = effective_n_jobs(self._parallel.n_jobs)
             self._close = stack.pop_all().close

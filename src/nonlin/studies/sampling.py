@@ -52,6 +52,8 @@ class Sampling:
         self._screen, self._units = screen, settings["units"]
         self._study = _open(storage, sampler)
         self._owner = store.path and f"{socket.gethostname()}:{store.path}"
+        if storage is None:
+            return
         settings = {"format": FORMAT, **store.settings, **settings}
         if "settings" not in self._study.user_attrs:
             self._study.set_user_attr("settings", settings)

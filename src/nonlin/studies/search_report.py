@@ -11,8 +11,8 @@ from nonlin.studies import plots
 from nonlin.studies.contestant import Contestant
 from nonlin.studies.heats import BASELINES, Shortlist
 from nonlin.studies.report import Comparison
+from nonlin.studies.runner import Runner
 from nonlin.studies.standing import Standing
-from nonlin.studies.task import Task
 
 
 class Search(Comparison):
@@ -22,13 +22,13 @@ class Search(Comparison):
 
     def __init__(
         self,
-        task: Task,
+        runner: Runner,
         entered: Sequence[Contestant],
         ranked: Sequence[Standing],
         lrs: Sequence[float],
         found: Shortlist,
     ) -> None:
-        super().__init__(task, entered, ranked, lrs, BASELINES)
+        super().__init__(runner, entered, ranked, lrs, BASELINES)
         self.formulas = self._challengers
         self._entered = {each.name: each for each in entered}
         self.dropped, self.semifinalists = found.dropped, len(found.semifinals)
@@ -57,7 +57,7 @@ class Search(Comparison):
         ]
         note = "A beta is learned, one for each layer, from the value shown."
         notes = [note] if any(self._entered[each].learned for each in self.formulas) else []
-        return [Table("Candidates", ["", ""], rows, notes), *super().tables()]
+        return [*super().tables(), Table("Candidates", ["", ""], rows, notes)]
 
     def figures(self) -> list[Figure]:
         x = np.linspace(-4, 4, 401)

@@ -48,10 +48,10 @@ def search(
         storage,
     )
     require("scipy", "joblib", *([] if plan.sampler is None else ["optuna"]))
-    task = make_task(data, y, options)
+    task = make_task(data, y, options, store)
     rates, fresh_seeds = grid(task, lrs, seeds)
     with Runner(task, store, jobs, progress) as runner:
         found = shortlist(runner, plan, rates)
         entered = [*contestants(BASELINES), *found.finalists]
         ranked = contest(runner, entered, rates, fresh_seeds)
-    return Search(task, entered, ranked, rates, found)
+    return Search(runner, entered, ranked, rates, found)

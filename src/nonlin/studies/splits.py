@@ -11,8 +11,8 @@ from nonlin.studies.columns import is_text
 from nonlin.studies.dataset import Dataset
 
 _MOST_CATEGORIES = 50
-# Rows are dealt out in this order: 0 to training, 1 to validation, 2 to the test.
-_DEAL = (0, 2, 0, 1, 0)
+# Of the training, validation and test rows.
+_SHARES = (3, 1, 1)
 
 
 class Split(NamedTuple):
@@ -24,17 +24,45 @@ class Split(NamedTuple):
 
 
 def split_rows(dataset: Dataset) -> list[np.ndarray]:
-    """Each part's rows in random order, with each class shared out evenly."""
+    """Each part's rows in random order, but for the test's, which come group by group."""
+    rows = np.arange(len(dataset.target))
+    groups = rows if dataset.groups is None else dataset.groups
+    sizes = np.bincount(groups)
     # Unlike a Generator's, this stream is the same in every NumPy, as stored runs need.
-    order = np.random.RandomState(0).permutation(len(dataset.target))
-    parts = np.resize(_DEAL, len(order))
-    if dataset.classes:
-        parts[np.argsort(dataset.target[order], kind="stable")] = parts.copy()
-    return [order[parts == part] for part in range(3)]
+    random = np.random.RandomState(0)
+    if dataset.split_by == "time":
+        places = np.arange(len(sizes))
+        middles = (sizes.cumsum() - sizes / 2) / len(rows)
+        parts = np.searchsorted(np.cumsum(_SHARES) / sum(_SHARES), middles)
+    else:
+        places = np.argsort(random.permutation(len(sizes)))
+        firsts = np.unique(groups, return_index=True)[1]
+        classes = dataset.target[firsts] if dataset.classes else np.zeros(len(sizes))
+        parts = _deal(sizes, np.lexsort((places, -sizes, classes)))
+    if (np.bincount(parts, minlength=3) < (1, 1, 2)).any():
+        raise ValueError(
+            f"The {len(sizes):,} {dataset.split_by}s are too few or too unequal to give training, "
+            "validation and test their shares of the rows, and the test two of its own."
+        )
+    order = np.argsort(places[groups], kind="stable")
+    training, validation, test = (order[parts[groups[order]] == part] for part in range(3))
+    if dataset.groups is not None:
+        training, validation = random.permutation(training), random.permutation(validation)
+    return [training, validation, test]
 
 
-def make_splits(dataset: Dataset) -> list[Split]:
-    parts = split_rows(dataset)
+def _deal(sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Each group in turn goes to the part that is furthest behind its share."""
+    parts, held = np.empty_like(sizes), [0, 0, 0]
+    for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        _, _, part = min(((held[p] + size / 2) / _SHARES[p], (p + 1) % 3, p) for p in range(3))
+        parts[group] = part
+        held[part] += size
+    return parts
+
+
+def make_splits(dataset: Dataset, parts: list[np.ndarray] | None = None) -> list[Split]:
+    parts = parts or split_rows(dataset)
     encoded = [each for c in dataset.features.values() for each in _encode(c, parts[0])]
     if not encoded:
         raise ValueError("Every feature is constant or missing in the training rows.")

@@ -1,14 +1,15 @@
 """Finished runs in an SQLite file. docs/compare.md gives the format."""
 
+import functools
 import json
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from nonlin.studies.task import Result, Run
+from nonlin.studies.task import Result, Run, Task
 
 APPLICATION_ID = 0x6E6C696E  # "nlin"
 FORMAT = 1
@@ -32,26 +33,52 @@ def check_same(place: str, stored: dict[str, Any], settings: dict[str, Any]) -> 
     """Refuse to mix results that do not compare."""
     differences = [
         f"other {name}" if name == "data" else
-        "another function" if name == "function" else
+        "another function, or other values that it reads" if name == "function" else
         f"{name} {stored.get(name)}, not {settings.get(name)}"
-        for name in (["task"] if stored.get("task") != settings["task"] else stored | settings)
+        for name in (["task"] if stored.get("task") != settings.get("task") else stored | settings)
         if stored.get(name) != settings.get(name)
     ]  # fmt: skip
-    if differences:
-        raise ValueError(
-            f"{place} was made with {'; '.join(differences)}. "
-            "Use the same data and settings, or start a new one."
-        )
+    if not differences:
+        return
+    advice = "Use the same data and settings, or start a new one."
+    if (
+        stored.get("function") != settings.get("function")
+        and "function" in settings.keys() & stored
+    ):
+        advice += f" If its runs still hold, pass version={stored.get('function')!r}."
+    raise ValueError(f"{place} was made with {'; '.join(differences)}. {advice}")
+
+
+def stored_settings(path: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Empty if there is no store there. Opening it says what is wrong."""
+    if path is None or not os.path.isfile(path):
+        return {}
+    try:
+        with closing(_connect(os.path.abspath(path))) as database:
+            return _settings(database)
+    except (sqlite3.Error, ValueError, TypeError):
+        return {}
+
+
+def _connect(path: str) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=60)
+    database.execute("PRAGMA trusted_schema = OFF")
+    return database
+
+
+def _settings(database: sqlite3.Connection) -> dict[str, Any]:
+    return {name: json.loads(value) for name, value in database.execute("SELECT * FROM settings")}
 
 
 class Store:
-    """Without a path it lives in memory."""
+    """Without a path it lives in memory, where nothing can go stale."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, settings: dict[str, Any]) -> None:
-        self.path = None if path is None else os.path.abspath(path)
-        self.settings = {"recipe": RECIPE, **settings}
+    def __init__(self, path: str | os.PathLike[str] | None, task: Task) -> None:
+        self.path, self._task = None if path is None else os.path.abspath(path), task
+        if self.path is not None:
+            _ = self.settings  # A refusal leaves no file behind.
         with self._plain_errors():
-            self._database = sqlite3.connect(self.path or ":memory:", timeout=60)
+            self._database = _connect(self.path or ":memory:")
         try:
             with self._plain_errors(), self._database:
                 self._open()
@@ -59,14 +86,17 @@ class Store:
             self.close()
             raise
 
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return {"recipe": RECIPE, **self._task.settings}
+
     def _open(self) -> None:
-        execute = self._database.execute
-        execute("PRAGMA trusted_schema = OFF")
+        execute, settings = self._database.execute, self.settings if self.path else {}
         execute("BEGIN IMMEDIATE")  # Two processes may start at once.
         if not execute("SELECT 1 FROM sqlite_master").fetchone():
             for statement in _SCHEMA:
                 execute(statement)
-            for name, value in self.settings.items():
+            for name, value in settings.items():
                 execute("INSERT INTO settings VALUES (?, ?)", (name, json.dumps(value)))
         if execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
             raise ValueError(f"{self.path} is some other database, not a store of nonlin's.")
@@ -74,24 +104,29 @@ class Store:
             raise ValueError(
                 f"{self.path} has format {version}, and this nonlin reads up to {FORMAT}. Upgrade."
             )
-        stored = {name: json.loads(value) for name, value in execute("SELECT * FROM settings")}
-        check_same(f"The store {self.path}", stored, self.settings)
+        check_same(f"The store {self.path}", _settings(self._database), settings)
 
     def find(self, run: Run) -> Result | None:
         with self._plain_errors():
-            row = self._database.execute(_FIND, _key(run)).fetchone()
+            row = self._database.execute(_FIND, self._key(run)).fetchone()
             return None if row is None else _result(**json.loads(row[0]))
 
     def add(self, runs: Sequence[Run], results: Sequence[Result]) -> None:
         texts = [json.dumps(asdict(result)) for result in results]
         # JSON has no NaN, so it is kept as null.
         strict = [json.dumps(json.loads(text, parse_constant=lambda _: None)) for text in texts]
-        rows = [(*_key(run), text) for run, text in zip(runs, strict, strict=True)]
+        rows = [(*self._key(run), text) for run, text in zip(runs, strict, strict=True)]
         with self._plain_errors(), self._database:
             self._database.executemany("INSERT OR IGNORE INTO runs VALUES (?,?,?,?,?,?,?)", rows)
 
     def close(self) -> None:
         self._database.close()
+
+    def _key(self, run: Run) -> tuple[Any, ...]:
+        who = run.contestant
+        # Within one call, names are distinct.
+        definition = who.definition if self.path else ""
+        return who.name, definition, run.seed, run.lr, run.share, int(run.tested)
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -99,11 +134,6 @@ class Store:
             yield
         except (sqlite3.Error, json.JSONDecodeError, TypeError) as error:
             raise OSError(f"Cannot use the store {self.path}: {error}.") from error
-
-
-def _key(run: Run) -> tuple[Any, ...]:
-    who = run.contestant
-    return who.name, who.definition, run.seed, run.lr, run.share, int(run.tested)
 
 
 def _result(test: list[Any], curve: list[Any], **others: Any) -> Result:

@@ -1,5 +1,6 @@
 """Classification or regression on a table, by multilayer perceptrons that train together."""
 
+import hashlib
 import itertools
 import math
 import statistics
@@ -13,7 +14,7 @@ from nonlin.studies.adam import StackedAdam
 from nonlin.studies.checks import count, listed, one_of
 from nonlin.studies.contestant import Contestant
 from nonlin.studies.dataset import Dataset
-from nonlin.studies.splits import Split, make_splits
+from nonlin.studies.splits import Split, make_splits, split_rows
 from nonlin.studies.stack import Shape, Stack
 from nonlin.studies.task import DIVERGED, Result, Run, Task, block_scores
 
@@ -25,6 +26,7 @@ _BRIEF_CALLS, _BRIEF_ELEMENTS = 400, 2**20
 _MOST_PARAMETERS = 10**8
 # Random rows on which the training score and the learning curves are measured.
 TRAIN_ROWS, CURVE_ROWS = 1024, 256
+_RANGES = {"log_loss": (0, math.inf), "r2": (-math.inf, 1)}
 
 
 def batch_rows(seed: int, rows: int, batch: int) -> Iterator[Tensor]:
@@ -32,6 +34,14 @@ def batch_rows(seed: int, rows: int, batch: int) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(seed + 2**31)
     while True:
         yield torch.randint(rows, (100, batch), generator=generator)
+
+
+def _balanced(is_right: Tensor, y: Tensor) -> Tensor:
+    """The classes' mean recall, and each row's weighted departure from its own class's."""
+    _, codes, counts = y.unique(return_inverse=True, return_counts=True)
+    recalls = is_right.new_zeros(len(is_right), len(counts)).index_add_(1, codes, is_right) / counts
+    weights = len(y) / (len(counts) * counts.double())
+    return recalls.mean(1, keepdim=True) + weights[codes] * (is_right - recalls[:, codes])
 
 
 class TableTask(Task):
@@ -47,30 +57,36 @@ class TableTask(Task):
         count("The number of hidden layers", len(widths), 1, 64)
         self.steps, self.batch = count("steps", steps, 1, 10**7), count("batch", batch, 1, 2**16)
         self.classes, self.notes = dataset.classes, dataset.notes
-        metrics = ("accuracy", "log_loss") if self.classes else ("r2",)
+        metrics = ("accuracy", "log_loss", "balanced_accuracy") if self.classes else ("r2",)
         self.metric = metric or metrics[0]
         one_of("metric", self.metric, metrics)
         self.higher_is_better = self.metric != "log_loss"
+        self.score_range = _RANGES.get(self.metric, (0, 1))
 
-        self.training, self.validation, self.test = splits = make_splits(dataset)
+        parts, groups = split_rows(dataset), dataset.groups
+        self.training, self.validation, self.test = make_splits(dataset, parts)
+        self._test_groups = None if groups is None else torch.from_numpy(groups[parts[2]])
         plain = Shape(self.training.x.shape[1], widths, self.classes or 1)
         count("The number of parameters", plain.parameters, 1, _MOST_PARAMETERS)
         self.shapes = {False: plain, True: plain.as_gated()}
-        self.guess = block_scores(self._scores(self._guessed(self.test), self.test))[0].tolist()
+        guessed = self._scores(*self._outcomes(self._guessed(self.test), self.test.y), self.test.y)
+        self.guess = block_scores(guessed, self._test_groups)[0].tolist()
         self._hopeless = (
             DIVERGED * self.losses(self._guessed(self.training), self.training.y).mean()
         )
 
         self.settings = {"task": "table", "data": dataset.digest(), "metric": self.metric}
         self.settings |= {"hidden": list(widths), "steps": self.steps, "batch": self.batch}
-        columns = len(dataset.features)
+        if groups is not None:
+            digest = hashlib.sha256(groups.astype("<i8").tobytes()).hexdigest()
+            self.settings["split"] = f"by {dataset.split_by} ({digest[:16]})"
+        columns, sizes = len(dataset.features), [*map(len, parts)]
+        how = "" if groups is None else f", split by {dataset.split_by}"
         kind = f"Classification into {self.classes} classes" if self.classes else "Regression"
         self.description = (
             f"{kind} from {columns:,} column{'s' * (columns > 1)}, with "
-            "{:,} training, {:,} validation and {:,} test rows. ".format(
-                *(len(s.y) for s in splits)
-            )
-            + f"Hidden widths {', '.join(map(str, widths))}; {steps:,} Adam steps of {batch} rows."
+            f"{sizes[0]:,} training, {sizes[1]:,} validation and {sizes[2]:,} test rows{how}. "
+            f"Hidden widths {', '.join(map(str, widths))}; {steps:,} Adam steps of {batch} rows."
         )
 
     def parameters(self, contestant: Contestant) -> int:
@@ -105,7 +121,7 @@ class TableTask(Task):
         if not first.tested:
             return [Result(score) for score in validation]
         losses, scores = self._measure(stack, self.training.head(TRAIN_ROWS))
-        test = block_scores(self._measure(stack, self.test)[1]).tolist()
+        test = block_scores(self._measure(stack, self.test)[1], self._test_groups).tolist()
         seconds = statistics.median(times) / len(runs)
         return [
             Result(
@@ -132,24 +148,30 @@ class TableTask(Task):
             not run.tested and steps * len(hidden) <= _BRIEF_CALLS and elements <= _BRIEF_ELEMENTS
         )
 
-    def _scores(self, outputs: Tensor, split: Split, rows: slice = slice(None)) -> Tensor:
-        losses = self.losses(outputs, split.y[rows]).double()
-        if self.metric == "accuracy":
-            is_right = outputs.max(1).indices == split.y[rows]
-            return torch.where(losses.isfinite(), is_right.double(), torch.nan)
-        return 1 - losses / split.y.var(correction=0) if self.metric == "r2" else losses
+    def _outcomes(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and the predicted class of each network on each row."""
+        return self.losses(outputs, y), outputs.max(1).indices
+
+    def _scores(self, losses: Tensor, predicted: Tensor, y: Tensor) -> Tensor:
+        """For each network and row, a number whose mean is the score."""
+        if self.metric == "r2":
+            return 1 - losses.double() / y.var(correction=0)
+        if self.metric == "log_loss":
+            return losses.double()
+        is_right = torch.where(losses.isfinite(), (predicted == y).double(), torch.nan)
+        return is_right if self.metric == "accuracy" else _balanced(is_right, y)
 
     @torch.no_grad()
     def _measure(self, stack: Stack, split: Split) -> tuple[Tensor, Tensor]:
         """The loss and the score of each network on each row."""
         networks = len(stack.weights[0])
         size = max(self.batch, self._together(networks * self._row_elements))
-        losses, scores = [], []
-        for rows in (slice(start, start + size) for start in range(0, len(split.y), size)):
-            outputs = stack(split.x[rows].T.expand(networks, -1, -1))
-            losses.append(self.losses(outputs, split.y[rows]))
-            scores.append(self._scores(outputs, split, rows))
-        return torch.cat(losses, 1), torch.cat(scores, 1)
+        outcomes = [
+            self._outcomes(stack(x.T.expand(networks, -1, -1)), y)
+            for x, y in zip(split.x.split(size), split.y.split(size), strict=True)
+        ]
+        losses, predicted = (torch.cat(each, 1) for each in zip(*outcomes, strict=True))
+        return losses, self._scores(losses, predicted, split.y)
 
     def _guessed(self, split: Split) -> Tensor:
         """The outputs of a model that knows only the training targets."""

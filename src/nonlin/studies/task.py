@@ -4,11 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nonlin.formula import FormulaError
 from nonlin.studies.contestant import Contestant
 
 # The test data are scored in this many parts, whose spread measures the luck of their draw.
@@ -55,9 +57,13 @@ class Result:
 
 
 class Task(ABC):
+    # What the report calls it.
+    name: str
+    file: Path | None = None
     description: str
     metric: str
     higher_is_better = True
+    score_range = (-math.inf, math.inf)
     notes: Sequence[str] = ()
     # What a store must match. JSON's types only.
     settings: dict[str, Any]
@@ -80,11 +86,24 @@ class Task(ABC):
         return None
 
     def check(self, contestant: Contestant) -> None:
-        """Refuse one that cannot be initialised."""
+        """Refuse one that cannot be built or initialised."""
+        if contestant.refusal is not None:
+            raise FormulaError(contestant.refusal)
         _ = contestant.gain
 
 
-def block_scores(scores: Tensor) -> Tensor:
-    """The last dimension's mean in neighbouring blocks, weighted so that theirs is the whole's."""
-    blocks = scores.double().tensor_split(min(BLOCKS, scores.shape[-1]), dim=-1)
-    return torch.stack([block.sum(-1) for block in blocks], -1) * (len(blocks) / scores.shape[-1])
+def block_scores(scores: Tensor, groups: Tensor | None = None) -> Tensor:
+    """The last dimension's mean in neighbouring blocks, weighted so that theirs is the whole's.
+
+    With `groups`, a block holds whole runs of equal numbers, whose scores may be related.
+    """
+    scores, rows = scores.double(), scores.shape[-1]
+    if groups is None:
+        blocks, mean = scores.tensor_split(min(BLOCKS, rows), dim=-1), scores.new_zeros(())
+    else:
+        sizes = groups.unique_consecutive(return_counts=True)[1]
+        lengths = [int(each.sum()) for each in sizes.tensor_split(min(BLOCKS, len(sizes)))]
+        # About the mean, or their unequal lengths would pass for luck.
+        mean = scores.mean(-1, keepdim=True)
+        blocks = (scores - mean).split(lengths, dim=-1)
+    return mean + torch.stack([block.sum(-1) for block in blocks], -1) * (len(blocks) / rows)

@@ -3,35 +3,61 @@
 import inspect
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nonlin.studies.dataset import make_dataset
+from nonlin.studies.dataset import Dataset, make_dataset
 from nonlin.studies.function_task import FunctionTask
 from nonlin.studies.reading import TABLE_SUFFIXES, read_table, read_text
+from nonlin.studies.store import stored_settings
 from nonlin.studies.table_task import TableTask
 from nonlin.studies.task import Task
 from nonlin.studies.text_task import TextTask
 
 
-def make_task(data: Any, y: Any, options: dict[str, Any]) -> Task:
+def make_task(
+    data: Any, y: Any, options: dict[str, Any], store: str | os.PathLike[str] | None = None
+) -> Task:
     if callable(data):
         (own,) = _shared_out("A function", y, options, FunctionTask)
         return FunctionTask(data, **own)
+    task: Task
     if not isinstance(data, str | os.PathLike):
-        if data is None and y is None:
-            data, y = spirals()
+        is_bundled = data is None and y is None
+        data, y = spirals() if is_bundled else (data, y)
         columns, own = _shared_out("A table", None, options, make_dataset, TableTask)
-        return TableTask(make_dataset(data, y, **columns), **own)
+        task = TableTask(_as_stored(make_dataset(data, y, **columns), store), **own)
+        task.name = (
+            "the bundled spirals" if is_bundled else f"predicting {columns.get('target', 'y')}"
+        )
+        return task
     path = Path(data)
     if "target" in options or path.suffix.lower() in TABLE_SUFFIXES:
         steps = read_table, make_dataset, TableTask
         reading, columns, own = _shared_out("A table's file", y, options, *steps)
-        return TableTask(make_dataset(read_table(path, **reading), **columns), **own)
-    reading, own = _shared_out("A text file", y, options, read_text, TextTask)
-    return TextTask(read_text(path, **reading), **own)
+        dataset = make_dataset(read_table(path, **reading), **columns)
+        task = TableTask(_as_stored(dataset, store), **own)
+    else:
+        reading, own = _shared_out("A text file", y, options, read_text, TextTask)
+        task = TextTask(read_text(path, **reading), **own)
+    task.name, task.file = path.name, path.absolute()
+    return task
+
+
+def _as_stored(dataset: Dataset, store: str | os.PathLike[str] | None) -> Dataset:
+    """A store whose runs were split row by row goes on in that way, so that they compare."""
+    if dataset.split_by != "distinct row":
+        return dataset
+    if not (stored := stored_settings(store)) or "split" in stored:
+        return dataset
+    note = (
+        "This store was made with identical rows on both sides of the split, which flatters the "
+        "scores. A new store keeps them on one side."
+    )
+    return replace(dataset, groups=None, split_by="row", notes=[note, *dataset.notes])
 
 
 def spirals(rows: int = 3000) -> tuple[np.ndarray, np.ndarray]:

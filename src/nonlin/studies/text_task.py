@@ -25,6 +25,7 @@ _SCORED, _WATCHED = 400, 32
 
 class TextTask(Task):
     metric, higher_is_better = "bits per character", False
+    score_range = (0, math.inf)
     lrs = (3e-3, 1e-2, 3e-2)
     seeds = 5
 
