@@ -30,12 +30,16 @@ class Diagnosis(Report):
     findings: list[Finding]
     thresholds: Thresholds
     notes: Sequence[str] = ()
+    # The model's, to stand beside the verdict.
+    name: str = ""
 
     @classmethod
-    def of(cls, record: Record, limits: Thresholds, notes: Sequence[str] = ()) -> "Diagnosis":
+    def of(
+        cls, record: Record, limits: Thresholds, notes: Sequence[str] = (), name: str = ""
+    ) -> "Diagnosis":
         layers = [summarise(site, limits.min_samples) for site in record.sites.values()]
         notes = [*notes, *["Padding is left out of every figure."] * record.is_masked]
-        return cls(layers, judge(layers, record, limits), limits, notes)
+        return cls(layers, judge(layers, record, limits), limits, notes, name)
 
     @property
     def verdict(self) -> str:
@@ -48,6 +52,7 @@ class Diagnosis(Report):
     def to_dict(self) -> dict[str, Any]:
         return {
             "verdict": self.verdict,
+            "name": self.name,
             "findings": [asdict(finding) for finding in self.findings],
             "layers": [layer.to_dict() for layer in self.layers],
             "thresholds": asdict(self.thresholds),
@@ -62,7 +67,8 @@ class Diagnosis(Report):
         notes = [
             f"{'Then, if it persists' if i else 'Remedy'}: {r}" for i, r in enumerate(remedies)
         ]
-        findings = Table(f"Findings: {self.verdict}", columns, rows, notes + self._notes_on_data())
+        title = f"Findings: {self.verdict}" + f" ({self.name})" * bool(self.name)
+        findings = Table(title, columns, rows, notes + self._notes_on_data())
         if not self.layers:
             return [findings]
         notes = [*self._notes_on_silence(), *self.notes]
