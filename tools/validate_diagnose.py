@@ -280,7 +280,7 @@ PRETRAINED = {
 
 
 def pretrained_rows():
-    from nonlin.models.loading import load
+    from nonlin.workloads.loading import load
 
     for name, data in PRETRAINED.items():
         report = nonlin.diagnose(load(name).model, [data(name)])

@@ -108,7 +108,11 @@ def test_a_nan_spoils_its_own_row_alone(name):
 def test_float32_weights_on_bfloat16_give_torchs_dtype_and_stay_fused(name, autocast):
     x, weights = torch.randn(6, 64).bfloat16().requires_grad_(), torch.randn(WEIGHTS[name], 64)
     with torch.autocast(x.device.type, enabled=autocast):
-        found, expected = (call(space, name)(x, *weights) for space in (nonlin, F))
+        found = call(nonlin, name)(x, *weights)
+        if x.is_cuda and name == "layer_norm" and not autocast:  # torch refuses that mixture.
+            expected = call(F, name)(x.float(), *weights).bfloat16()
+        else:
+            expected = call(F, name)(x, *weights)
     torch.testing.assert_close(found, expected)
     assert "Nonlin" in found.grad_fn.name()
 

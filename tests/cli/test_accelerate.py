@@ -40,7 +40,7 @@ def factories(tmp_path, monkeypatch):
 
 
 def test_without_an_argument_it_runs_the_bundled_transformer(tmp_path):
-    result = accelerate("--html", tmp_path / "report.html")
+    result = accelerate("--tokens", 128, "--html", tmp_path / "report.html")
     assert result.exit_code == 0
     for text in (result.stdout, (tmp_path / "report.html").read_text(encoding="utf-8")):
         assert all(words in text for words in ("gelu_tanh", "gradients", "held for backward"))
@@ -52,11 +52,16 @@ def test_a_local_folder(tmp_path, dtype):
 
     torch.manual_seed(0)
     GPT2Model(GPT2Config(n_embd=256, n_layer=1, n_head=2, vocab_size=50)).save_pretrained(tmp_path)
-    report = json.loads(accelerate(tmp_path, "--dtype", dtype, "--json").stdout)
-    assert report["agrees"]
+    report = json.loads(accelerate(tmp_path, "--dtype", dtype, "--tokens", 128, "--json").stdout)
+    assert report["agrees"] and report["agreement"]["gradients"]["tolerance"] < 0.05
     assert {"h.0.mlp.act", "h.0.ln_1"} <= {entry["path"] for entry in report["changed"]}
     before, after = (report[side]["held_for_backward_bytes"] for side in ("before", "after"))
     assert after < 0.7 * before
+
+
+def test_it_says_when_no_kernel_ran():
+    printed = accelerate("--tokens", 2).stdout
+    assert "No kernel ran in Transformer" in printed and "proves nothing" in printed
 
 
 @pytest.mark.usefixtures("factories")

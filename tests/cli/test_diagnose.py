@@ -10,7 +10,7 @@ from nonlin.cli.app import app
 
 pytestmark = pytest.mark.cpu_only
 
-TINY = "nonlin.models.demo:tiny"
+TINY = "nonlin.workloads.demo:tiny"
 FACTORY = """
 from torch import nn
 

@@ -41,7 +41,7 @@ def test_the_bundled_task_and_a_text(tmp_path):
     assert len(json.loads(run("search", "--candidates", 3, "--json").stdout)["formulas"]) == 3
     (tmp_path / "book.txt").write_text("The quick brown fox. " * 100)
     text = run("compare", "book.txt", "-a", "relu,gelu", "--width", 16, "--context", 4)
-    assert "bits per character" in text.stdout
+    assert "bits per character" in " ".join(text.stdout.split())
 
 
 def test_the_same_command_resumes_and_then_cleans_up(tmp_path, monkeypatch):

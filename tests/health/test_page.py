@@ -26,7 +26,7 @@ def test_the_page_in_a_browser(report, tmp_path):
     report.save(tmp_path / "report.html")
     with opened(tmp_path / "report.html") as page:
         assert page.locator("h2").all_inner_texts() == [
-            "Findings: warning",
+            "Findings: warning (Sequential)",
             "Gradient size by depth",
             "Inputs over each activation",
             "Activations",

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import nonlin
 from nonlin.health import histogram
-from nonlin.models import demo
 from nonlin.ops.observing import is_observed
+from nonlin.workloads import demo
 from support.models import rows, stack
 
 pytestmark = pytest.mark.cpu_only

@@ -1,16 +1,11 @@
 import pytest
-import torch
 
 from nonlin.models import thresholds
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def any_size(monkeypatch):
-    """Kernels run however small the tensors are."""
-    for name in filter(str.isupper, vars(thresholds)):
-        monkeypatch.setattr(thresholds, name, 1)
+    """Kernels run on all but the tiniest tensors."""
+    for name in ("TRAINING", "INFERENCE", "DEFERRED", "DROPOUT"):
+        monkeypatch.setattr(thresholds, name, 128)
+    monkeypatch.setattr(thresholds, "GPU_FACTOR", 1)

@@ -100,8 +100,8 @@ def check_sparse_block(rank):
 
 
 def main(rank, store):
-    for name in filter(str.isupper, vars(thresholds)):
-        setattr(thresholds, name, 1)
+    for name in ("TRAINING", "DEFERRED"):
+        setattr(thresholds, name, 128)
     distributed.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank
     )

@@ -7,17 +7,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nonlin
-from nonlin.models import patch
-from support.models import accelerated, assert_agree, changed, kernel_nodes, rows, stack, why
+from support.models import accelerated, assert_agree, changed, kernel_nodes, module_of, rows, stack
 
 pytestmark = pytest.mark.usefixtures("any_size")
-
-
-def module_of(function, **attributes):
-    module = type("Custom", (nn.Module,), {"forward": function})()
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    return module
 
 
 def wide_rows():
@@ -44,7 +36,7 @@ def test_torch_modules_are_named_and_run_a_kernel(module, name):
 
 def test_what_saves_its_output_gets_a_kernel_in_inference_only():
     [entry] = nonlin.accelerate(tanh := nn.Tanh()).changed
-    assert "inference only" in entry.reason
+    assert "in inference" in entry.reason
     assert not kernel_nodes(tanh(rows()))
 
 
@@ -94,28 +86,6 @@ def test_any_chain_of_functions_is_kept(functions):
     assert_agree(twin, original, rows())
 
 
-def counting(self, x):
-    self.calls += 1
-    return x * torch.sigmoid(x)
-
-
-@pytest.mark.parametrize(
-    ("module", "reason"),
-    [
-        (nn.ReLU(), "one pass"),
-        (module_of(lambda self, x: x * torch.rand(()) if self.training else x.sin()), "random"),
-        (nn.Softmax(-1), "not a pointwise formula"),
-        (module_of(counting, calls=0), "state"),
-        (module_of(lambda self, x: x.sin() if self.training else x.cos()), "in training"),
-    ],
-)
-def test_what_is_left_has_a_reason(module, reason):
-    report = nonlin.accelerate(module)
-    assert not report.changed
-    assert reason in why(report)[""]
-    assert getattr(module, "calls", 0) == 0
-
-
 def test_a_later_change_of_setting_or_global_is_followed():
     gelu, slope = accelerated(nn.GELU()), [1.0]
     gelu.approximate = "tanh"
@@ -125,42 +95,29 @@ def test_a_later_change_of_setting_or_global_is_followed():
     assert_agree(swish, original, rows())
 
 
-def test_an_instance_level_forward_is_reported():
-    module = nn.GELU()
-    module.forward = torch.sin
-    assert "forward of its own" in why(nonlin.accelerate(module))[""]
-
-
-def classes(model):
-    return [type(module) for module in model.modules()]
+def test_an_instance_level_forward_is_followed():
+    module = nn.Sequential(nn.GELU())
+    module[0].forward = torch.sin
+    assert changed(nonlin.accelerate(module, inputs=rows())) == {"0": "sin(x)"}
 
 
 def test_twice_is_once_and_restore_undoes_it_and_no_other_model_changes():
     model, other = stack(0.1), stack(0.1)
-    before, state = classes(model), torch.get_rng_state()
+    attributes, state = [set(vars(each)) for each in model.modules()], torch.get_rng_state()
     first = nonlin.accelerate(model).to_dict()
-    once = classes(model)
     assert nonlin.accelerate(model).to_dict() == first
-    assert classes(model) == once != before == classes(other)
     assert torch.equal(state, torch.get_rng_state())
+    assert kernel_nodes(model(rows())) and not kernel_nodes(other(rows()))
     nonlin.restore(model)
-    assert classes(model) == before
+    assert not kernel_nodes(model(rows()))
+    assert [set(vars(each)) for each in model.modules()] == attributes
 
 
-def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
-    model, calls, set_class = stack(), [], patch.set_class
-    before = classes(model)
-
-    def failing(module, cls):
-        calls.append(module)
-        if len(calls) == 4:
-            raise KeyboardInterrupt
-        set_class(module, cls)
-
-    monkeypatch.setattr(patch, "set_class", failing)
-    with pytest.raises(KeyboardInterrupt):
-        nonlin.accelerate(model)
-    assert classes(model) == before
+def test_a_failure_leaves_the_model_as_it_was():
+    model = stack()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        nonlin.accelerate(model, inputs=torch.ones(64, 5))
+    assert not kernel_nodes(model(rows()))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nonlin
-from nonlin.models.inputs import Sizes, make_inputs
+from nonlin.workloads.inputs import Sizes, make_inputs
 from support.models import accelerated, assert_agree, assert_same, held, kernel_nodes, results
 
 pytestmark = [pytest.mark.usefixtures("any_size"), pytest.mark.filterwarnings("ignore")]
@@ -91,8 +91,8 @@ def test_transformers(name):
     ],
 )
 def test_every_gate_and_norm_is_found(name, gate):
-    model, _ = build(name)
-    found = [entry.formula for entry in nonlin.accelerate(model).changed]
+    model, inputs = build(name)
+    found = [entry.formula for entry in nonlin.accelerate(model, inputs=inputs).changed]
     norms = [module for module in model.modules() if "Norm" in type(module).__name__]
     assert found.count(gate) == (4 if name == "mt5" else 2)
     assert found.count("rms_norm") + found.count("layer_norm") == len(norms)

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -6,8 +7,6 @@ from torch import nn
 from torch.nn import functional
 
 import nonlin
-from nonlin.models.attention import attempt_attention
-from nonlin.models.feed_forward import FeedForward, find_feed_forward
 from support.models import (
     WIDTH,
     Functional,
@@ -18,6 +17,7 @@ from support.models import (
     changed,
     held,
     kernel_nodes,
+    module_of,
     results,
     rows,
     stack,
@@ -60,22 +60,6 @@ class Switched(Gated):
     def forward(self, x):
         gate = self.act(self.gate(x))
         return self.down(torch.add(gate, 1) if self.adds else gate * self.up(x))
-
-
-@pytest.mark.parametrize(
-    ("block", "expected"),
-    [
-        (Gated(), FeedForward("up", "act", "gate", "drop", "down")),
-        (Packed(), FeedForward("up", "act", "up", None, "down")),
-        (Functional(), FeedForward("up", functional.silu, "gate", functional.dropout, "down")),
-        (stack()[2].block, FeedForward("0", "1", None, "2", "3")),
-        (UsedTwice(), FeedForward("gate", "act", None, None, None)),
-        (Overwritten(), None),
-    ],
-)
-def test_recognition_names_the_parts_before_and_after_accelerating(block, expected):
-    assert find_feed_forward(block, {"act", "1"}) == expected
-    assert find_feed_forward(accelerated(block), {"act", "1"}) == expected
 
 
 @any_size
@@ -149,7 +133,9 @@ def test_attention_with_a_vanishing_rate_is_torchs(mask):
     allowed = (torch.rand(2, 1, 5, 7) < 0.7).index_fill(2, torch.tensor(0), False)
     masks = {"boolean": allowed, "additive": torch.randn(5, 7)}
     options = {"attn_mask": masks.get(mask), "is_causal": mask == "causal", "scale": 0.3}
-    result = attempt_attention(*inputs, dropout_p=1e-9, **options)
+    attend = functools.partial(functional.scaled_dot_product_attention, dropout_p=1e-9, **options)
+    result = accelerated(module_of(lambda self, *inputs: attend(*inputs)))(*inputs)
+    assert kernel_nodes(result)
     expected = functional.scaled_dot_product_attention(*inputs, **options)
     torch.testing.assert_close(result, expected)
     gradients = [torch.autograd.grad(each.square().sum(), inputs) for each in (result, expected)]

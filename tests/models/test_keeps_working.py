@@ -72,15 +72,14 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(duplicate):
 
 
 def test_a_pickled_model_runs_its_kernels_in_a_new_process():
-    block = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Dropout())
+    block = nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.LayerNorm(512), nn.Dropout())
     script = (
         "import pickle, sys, torch; model = pickle.load(sys.stdin.buffer); "
-        "y = model(torch.ones(4, 8)); print(y.grad_fn.name())"
+        "y = model(torch.ones(512, 8)); print(y.grad_fn.name())"
     )
-    model = accelerated(block)
-    printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(model))
-    y = model[3](rows())
-    assert printed.decode().strip() == kernel_nodes(y)[0].name()
+    pickled = pickle.dumps(accelerated(block))
+    printed = subprocess.check_output([sys.executable, "-c", script], input=pickled)
+    assert printed.decode().strip() == "NonlinBackward"
 
 
 def test_nothing_waits_for_the_garbage_collector():
@@ -223,9 +222,11 @@ def test_torch_compile_sees_the_plain_models_one_graph(make, inputs):
         graphs.append([node.target for node in graph.graph.nodes if node.op != "placeholder"])
         return graph
 
-    torch.compiler.reset()
-    compiled = [torch.compile(m, backend=backend, fullgraph=True) for m in (model, original)]
-    assert_agree(*compiled, given, tolerance=0)
+    found = []
+    for each in (model, original):
+        torch.compiler.reset()
+        found.append(results(torch.compile(each, backend=backend, fullgraph=True), given))
+    assert_same(*found, tolerance=0)
     assert graphs[0] == graphs[1]
 
 

@@ -14,7 +14,6 @@ from support.models import (
     changed,
     kernel_nodes,
     rows,
-    why,
 )
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -66,10 +65,7 @@ def test_the_cast_order_and_the_output_dtype_are_kept(name, weights):
     assert result.dtype == expected.dtype
     # The other order would change about a quarter of the values.
     assert (~torch.isclose(result, expected, rtol=1e-5, atol=0)).float().mean() < 0.02
-    assert kernel_nodes(result) or (name, weights) in [
-        ("t5 rms", torch.float32),
-        ("cohere layer", torch.float32),
-    ]
+    assert len(kernel_nodes(result)) == 1
 
 
 class Clamped(RMSNorm):
@@ -106,13 +102,8 @@ class OnlyShortInputs(RMSNorm):
 @pytest.mark.parametrize(
     "near_miss", [Clamped, Detached, EpsilonOutside, Unbiased, SecondDimension, OnlyShortInputs]
 )
-def test_what_is_nearly_a_norm_is_left_and_reported(near_miss):
-    module = near_miss()
-    weight = module.weight.clone()
-    report = nonlin.accelerate(module)
-    assert not report.changed
-    assert "norm" in why(report)[""].lower()
-    assert torch.equal(module.weight, weight)
+def test_what_is_nearly_a_norm_keeps_its_own_function(near_miss):
+    assert_agree(accelerated(original := near_miss()), original, rows())
 
 
 def test_a_later_epsilon_is_followed():
@@ -148,7 +139,10 @@ class Configured(RMSNorm):
         return self.weight * self.normalised(x)
 
 
-def test_a_norm_that_reads_a_configuration_is_left():
-    module = Configured()
-    module.config = {"eps": 1e-6}
-    assert "could change" in why(nonlin.accelerate(module))[""]
+def test_a_norm_that_reads_a_configuration_follows_it():
+    original = Configured()
+    original.config = {"eps": 1e-6}
+    twin = accelerated(original)
+    assert kernel_nodes(twin(rows()))
+    twin.config["eps"] = original.config["eps"] = 0.3
+    assert_agree(twin, original, rows())

@@ -10,20 +10,18 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
-from nonlin.models import planning
 from support.kernels import needs_kernels
 from support.models import accelerated, assert_agree, assert_same, changed, results
 from support.sparse import quieted, sparse_up_to
 
 pytestmark = [needs_kernels, pytest.mark.cpu_only, pytest.mark.usefixtures("any_size")]
 
-# Branches that planning does not see.
+# Branches that are taken only after accelerating.
 FLAGS = {}
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    monkeypatch.setattr(planning, "_SMALLEST_SKIPPING", 1)
+def calls():
     FLAGS.clear()
     with sparse_up_to(0.5) as calls:
         yield calls
@@ -93,7 +91,7 @@ def rows():
 def test_blocks_skip_and_compute_the_same(calls, make):
     original = make()
     model = copy.deepcopy(original)
-    assert changed(nonlin.accelerate(model))[""].startswith(("sparse relu", "gated relu"))
+    assert changed(nonlin.accelerate(model, inputs=rows()))[""].startswith("sparse relu")
     for training in (True, False):
         calls.clear()
         assert_agree(model, original, rows(), training)
@@ -120,35 +118,32 @@ def test_dropout_that_is_left_alone_keeps_torchs_stream(calls, make):
 
 
 @pytest.mark.parametrize(
-    ("place", "detour"),
+    ("place", "detour", "skips"),
     [
-        ("before", lambda before: before.mul_(2)),
-        ("before", lambda before: before - 0.5),
-        ("hidden", lambda hidden: hidden + 1),
-        ("hidden", lambda hidden: hidden * 3),
-        ("hidden", lambda hidden: torch.cumsum(hidden, -1)),
-        ("hidden", lambda hidden: hidden.to(torch.bfloat16)),
+        ("before", lambda before: before.mul_(2), True),
+        ("before", lambda before: before - 0.5, True),
+        ("before", lambda before: before + 3, False),
+        ("hidden", lambda hidden: hidden + 1, False),
+        ("hidden", lambda hidden: hidden * 3, True),
+        ("hidden", lambda hidden: torch.cumsum(hidden, -1), False),
     ],
 )
-def test_a_branch_that_was_not_seen_gets_dense_values(calls, place, detour):
+def test_a_later_branch_is_followed(calls, place, detour, skips):
     original = Plain()
     model = accelerated(original)
     FLAGS[place] = detour
     assert_agree(model, original, rows())
-    assert not calls
+    assert bool(calls) == skips
 
 
 @pytest.mark.parametrize("name", ["up", "act", "drop", "down"])
-def test_hooks_see_real_tensors(calls, name):
-    model, seen = accelerated(Plain()), []
-    hook = model.get_submodule(name).register_forward_hook(
-        lambda module, args, output: seen.extend(map(type, (*args, output)))
-    )
-    model(rows())
-    assert seen == [torch.Tensor] * 2 and not calls
-    hook.remove()
-    model(rows())
-    assert calls
+def test_what_a_hook_keeps_is_dense(calls, name):
+    model, x, seen = accelerated(original := Plain()), rows(), []
+    for each in (model, original):
+        each.get_submodule(name).register_forward_hook(lambda _, args, y: seen.append((*args, y)))
+        each(x)
+    torch.testing.assert_close(*seen)
+    assert not calls
 
 
 def test_an_activation_that_has_changed_is_noticed(calls):

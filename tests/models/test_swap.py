@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import nonlin
-from nonlin.models import demo
+from nonlin.workloads import demo
 from support.models import rows, stack
 
 pytestmark = pytest.mark.cpu_only

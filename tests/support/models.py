@@ -8,9 +8,8 @@ from torch.nn import functional
 
 import nonlin
 from nonlin.measure.memory import allocated
-from nonlin.models.agreement import relative_difference
-from nonlin.models.inputs import Inputs
-from nonlin.models.runner import Runner
+from nonlin.workloads.inputs import Inputs
+from nonlin.workloads.runner import Runner
 
 WIDTH = 32
 
@@ -63,6 +62,14 @@ class Layer(nn.Module):
         return self.norm(x + self.block(x))
 
 
+def module_of(function, **attributes):
+    """A module whose forward is this function."""
+    module = type("Custom", (nn.Module,), {"forward": function})()
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
 def stack(rate=0.0):
     plain = nn.Sequential(nn.Linear(WIDTH, 96), nn.GELU(), nn.Dropout(rate), nn.Linear(96, WIDTH))
     return nn.Sequential(Layer(Gated(rate=rate)), Layer(Functional(rate)), Layer(plain))
@@ -88,7 +95,11 @@ def results(model, inputs, training=True):
 
 def assert_same(found, expected, tolerance=2e-5):
     for ours, theirs, allowed in zip(found, expected, (tolerance, 10 * tolerance), strict=True):
-        assert relative_difference(ours, theirs) <= allowed
+        assert [each.shape for each in ours] == [each.shape for each in theirs]
+        # Some gradients are zero but for rounding, such as that of attention's key bias.
+        floor = 1e-3 * max([each.double().norm() for each in theirs], default=0)
+        for a, b in zip(ours, theirs, strict=True):
+            assert (a.double() - b.double()).norm() <= allowed * max(b.double().norm(), floor)
 
 
 def assert_agree(model, original, inputs, training=True, tolerance=2e-5):

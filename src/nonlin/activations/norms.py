@@ -71,7 +71,7 @@ def _layer_norms(
 ) -> Tensor | Ready:
     values = _row_values(input, shape, weight, bias)
     if values is None:
-        return F.layer_norm(input, shape, weight, bias, eps)
+        return _layer_norm_of(input, shape, weight, bias, eps)
     values = (*values, float(eps))
     dtype = dtype_in_torch(_layer_norm_in_torch, values)
     return _shaped_like(input, prepare_rowwise(_layer_norm(), dtype, *values))
@@ -125,7 +125,18 @@ def _shaped_like(input: Tensor, ready: Ready) -> Tensor | Ready:
 
 
 def _layer_norm_in_torch(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], _tensor_or_none(weight), _tensor_or_none(bias), eps)
+    return _layer_norm_of(x, x.shape[-1:], _tensor_or_none(weight), _tensor_or_none(bias), eps)
+
+
+def _layer_norm_of(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """torch takes float32 weights for a 16-bit input on the CPU alone, and nonlin everywhere."""
+    if isinstance(x, Tensor) and x.is_cuda and x.dtype in (torch.bfloat16, torch.float16):
+        dtypes = [each.dtype for each in (weight, bias) if each is not None]
+        if torch.float32 in dtypes and not torch.is_autocast_enabled("cuda"):
+            return F.layer_norm(x.float(), shape, weight, bias, eps).to(x.dtype)
+    return F.layer_norm(x, shape, weight, bias, eps)
 
 
 def _rms_norm_of(

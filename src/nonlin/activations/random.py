@@ -26,7 +26,7 @@ from nonlin.ops.shortcuts import Ready, Shortcuts, finished
 _SCALE, _SHIFT = Node("parameter", value="scale"), Node("parameter", value="shift")
 _SELU_FLOOR = -SELU_ALPHA * SELU_SCALE
 
-_DROPOUT = dropped(Formula([X], [X]))
+DROPOUT = dropped(Formula([X], [X]))
 _ALPHA_DROPOUT = Formula(
     [X, RATE, _SCALE, _SHIFT, *SEEDS], [where(NOISE < RATE, _SELU_FLOOR, X) * _SCALE + _SHIFT]
 )
@@ -41,14 +41,14 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     """
     if not training:
         return F.dropout(input, p, training, inplace)
-    return _dropouts.call((input, p, inplace))
+    return dropouts.call((input, p, inplace))
 
 
 @Shortcuts
-def _dropouts(input: Tensor, p: float, inplace: bool) -> Tensor | Ready:
+def dropouts(input: Tensor, p: float, inplace: bool) -> Tensor | Ready:
     if not (0 < p < 1 and uses_kernel(input)):
         return F.dropout(input, p, True, inplace)
-    return _with_noise(_DROPOUT, input, [float(p)], inplace)
+    return _with_noise(DROPOUT, input, [float(p)], inplace)
 
 
 def alpha_dropout(

@@ -10,9 +10,9 @@ from nonlin.bench.conditions import settle_allocator, using_threads
 from nonlin.bench.suite import Case, Options, Suite
 from nonlin.bench.targets import at_most, ratio, where
 from nonlin.measure.timing import interleaved
-from nonlin.models import demo
-from nonlin.models.inputs import Inputs
-from nonlin.models.runner import Runner, twin
+from nonlin.workloads import demo
+from nonlin.workloads.inputs import Inputs
+from nonlin.workloads.runner import Runner, twin
 
 _BATCHES = 8
 

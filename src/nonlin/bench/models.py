@@ -15,9 +15,9 @@ from nonlin.bench.suite import HELD, INFERENCE, PEAK, TRAINING, Case, Cell, Opti
 from nonlin.measure.memory import allocated
 from nonlin.measure.timing import interleaved
 from nonlin.models import accelerate
-from nonlin.models.inputs import Sizes
-from nonlin.models.loading import blaming_the_model, load
-from nonlin.models.runner import Runner, twin
+from nonlin.workloads.inputs import Sizes
+from nonlin.workloads.loading import blaming_the_model, load
+from nonlin.workloads.runner import Runner, twin
 
 # Two runs of the same code differ by about this much.
 _NO_SLOWER = 0.98
@@ -56,7 +56,7 @@ SUBJECTS = (
     _whole("google-bert/bert-base-uncased", held=0.75, training=1.1, inference=_NO_SLOWER),
     _one_token(_GPT2),
     _one_token(_LLAMA),
-    Subject("tiny transformer", "nonlin.models.demo:tiny", Sizes(2, 16), _TINY_GOALS),
+    Subject("tiny transformer", "nonlin.workloads.demo:tiny", Sizes(2, 16), _TINY_GOALS),
 )
 
 

@@ -51,7 +51,7 @@ def startup() -> dict[str, float]:
 
 def narrow_model(kind: str, layers: int) -> torch.nn.Module:
     if kind == "demo":
-        from nonlin.models.demo import Transformer
+        from nonlin.workloads.demo import Transformer
 
         return Transformer(width=64, depth=layers)
     from transformers import LlamaConfig, LlamaModel

@@ -17,10 +17,10 @@ from nonlin.bench.targets import at_least, at_most, ratio, where
 from nonlin.measure.memory import allocated
 from nonlin.measure.timing import interleaved
 from nonlin.models import accelerate
-from nonlin.models.inputs import Inputs, Sizes
-from nonlin.models.loading import blaming_the_model, load
-from nonlin.models.runner import Runner, twin
 from nonlin.nn import FeedForward
+from nonlin.workloads.inputs import Inputs, Sizes
+from nonlin.workloads.loading import blaming_the_model, load
+from nonlin.workloads.runner import Runner, twin
 
 _BLOCK, _ENCODER = "block", "t5-small encoder"
 _T5, _T5_SIZES = "google-t5/t5-small", Sizes(8, 128)

@@ -8,9 +8,9 @@ import typer
 from rich.console import Console
 
 from nonlin.cli.output import HtmlOption, JsonOption, emit, fail, stdout_to_stderr
-from nonlin.models.inputs import Sizes, parse_shape
-from nonlin.models.loading import load
-from nonlin.models.trial import run_trial
+from nonlin.trial.comparison import run_trial
+from nonlin.workloads.inputs import Sizes, parse_shape
+from nonlin.workloads.loading import load
 
 
 class Dtype(StrEnum):

@@ -10,8 +10,8 @@ import typer
 
 from nonlin.cli.accelerate import Dtype, ModelArgument, ShapeOption
 from nonlin.cli.output import HtmlOption, JsonOption, emit, stdout_to_stderr
-from nonlin.models.inputs import Sizes, parse_shape
-from nonlin.models.loading import blaming_the_model, load
+from nonlin.workloads.inputs import Sizes, parse_shape
+from nonlin.workloads.loading import blaming_the_model, load
 
 # Apart from 1 and 2, which say that the command could not do its work.
 SICK = 3
@@ -78,7 +78,7 @@ def diagnose(
             notes.append(note)
         with blaming_the_model(f"cannot run {workload.name}"):
             report = health.diagnose(workload.model, feed, thresholds=limits, max_batches=batches)
-    emit(replace(report, notes=[*report.notes, *notes]), json, html)
+    emit(replace(report, notes=[*report.notes, *notes], name=workload.name), json, html)
     passing = ("healthy", "warning") if fail_on is Level.error else ("healthy",)
     if fail_on is not None and report.verdict not in passing:
         raise typer.Exit(SICK)

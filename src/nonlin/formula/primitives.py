@@ -167,6 +167,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "detach": _flat(torch.detach),
     # x.float(): a 16-bit x is then compared with a threshold that is not rounded to 16 bits.
     "float": Primitive(lambda u: u, lambda y, u, du: du),
+    # Rounding to the 16-bit dtype that is the node's value, or else to the result's.
+    "narrow": Primitive(lambda u: u, lambda y, u, du: du),
     # with_slopes(value, a, slope along a, b, slope along b, ...) states its own derivative.
     "with_slopes": Primitive(lambda value, *_: value, _stated_tangent, 3),
     "lt": _flat(operator.lt, 2),

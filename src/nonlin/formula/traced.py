@@ -162,6 +162,7 @@ class Traced:
     __mul__, __rmul__, __imul__ = _method("mul"), _method("mul", True), _method("mul_")
     __pow__, __rpow__, __ipow__ = _method("pow"), _method("pow", True), _method("pow_")
     __truediv__, __rtruediv__, __itruediv__ = _method("div"), _method("div", True), _method("div_")
+    __rdiv__, __idiv__ = __rtruediv__, __itruediv__
     __neg__, __pos__, __abs__ = _method("neg"), _method("clone"), _method("abs")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
     __eq__, __ne__, __round__ = _method("eq"), _method("ne"), _method("round")
@@ -172,6 +173,13 @@ class Traced:
     __mod__ = __rmod__ = _method("remainder")
     __floordiv__ = __rfloordiv__ = _method("floor_divide")
     __matmul__ = __rmatmul__ = _method("matmul")
+
+
+def call_traced(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call one of torch's functions or methods, some of whose arguments are stand-ins."""
+    if getattr(Tensor, func.__name__, None) is func:  # A method takes only a real tensor.
+        return getattr(args[0], func.__name__)(*args[1:], **kwargs)
+    return func(*args, **kwargs)
 
 
 def _refuse_reduction(name: str, args: tuple[Any, ...]) -> None:

@@ -73,7 +73,7 @@ def _filled(number: float) -> Callable[..., Node]:
     return lambda input, **placement: Node("constant", value=number)
 
 
-_OPERATORS = CONDITIONS | {"where"}
+_OPERATORS = CONDITIONS | {"where", "narrow"}
 
 FUNCTIONS: dict[str, Callable[..., Node]] = {
     **{name: _primitive(name) for name in PRIMITIVES if name not in _OPERATORS},

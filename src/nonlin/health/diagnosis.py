@@ -14,8 +14,8 @@ from nonlin.health.masks import without_padding
 from nonlin.health.report import Diagnosis
 from nonlin.health.watcher import Watcher
 from nonlin.models.acceleration import require_module
-from nonlin.models.preserving import preserved
-from nonlin.models.runner import float_tensors
+from nonlin.workloads.preserving import preserved
+from nonlin.workloads.runner import float_tensors
 
 
 def diagnose(
@@ -55,7 +55,7 @@ def diagnose(
         for batch in itertools.islice(each_batch(batches), max_batches):
             if note := _run(watcher, root, batch, loss, probe):
                 notes[note] = None
-    return Diagnosis.of(watcher.record, limits, list(notes))
+    return Diagnosis.of(watcher.record, limits, list(notes), type(watcher.model).__name__)
 
 
 def _run(

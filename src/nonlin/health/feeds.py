@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nonlin.models.inputs import Inputs, Sizes
-from nonlin.models.loading import Workload, blaming_the_model
+from nonlin.workloads.inputs import Inputs, Sizes
+from nonlin.workloads.loading import Workload, blaming_the_model
 
 # No token is longer, so the rest of a large file need not be tokenised.
 _CHARACTERS_IN_A_TOKEN = 32

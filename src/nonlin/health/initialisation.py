@@ -15,10 +15,10 @@ from nonlin.health.masks import Mask
 from nonlin.health.origins import Weights
 from nonlin.health.walker import Then, Walker
 from nonlin.models.acceleration import require_module
-from nonlin.models.inputs import Inputs, Sizes, make_inputs
 from nonlin.models.interception import Call
 from nonlin.models.naming import name_of
-from nonlin.models.preserving import preserved
+from nonlin.workloads.inputs import Inputs, Sizes, make_inputs
+from nonlin.workloads.preserving import preserved
 
 _SIDES = (32, *range(1, 32), *range(33, 65), 84, 96, 100, 128, 224, 256)
 _FIRST_LAYERS = (nn.Embedding, nn.Linear, nn.modules.conv._ConvNd)

@@ -14,8 +14,8 @@ from nonlin.health.report import NOT_ENOUGH_DATA, Diagnosis
 from nonlin.health.walker import Hook
 from nonlin.health.watcher import Record, Watcher
 from nonlin.models.acceleration import require_module
-from nonlin.models.runner import float_tensors
 from nonlin.ops.observing import after_backward
+from nonlin.workloads.runner import float_tensors
 
 # Gets a name, a value and the step, as TensorBoard's `add_scalar` does.
 Log = Callable[[str, float, int], object]
@@ -129,7 +129,9 @@ class Monitor:
     def _conclude(self) -> None:
         self._end_check()
         step = self._checked_step
-        report = Diagnosis.of(self._gathered(), self._limits)
+        report = Diagnosis.of(
+            self._gathered(), self._limits, (), type(self._watcher.model).__name__
+        )
         # Small batches add up over several checks.
         if report.verdict != NOT_ENOUGH_DATA:
             self._watcher.record = Record()

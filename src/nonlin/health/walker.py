@@ -14,10 +14,10 @@ from nonlin.formula import Capture, capture
 from nonlin.health.curve import is_linear
 from nonlin.health.masks import Mask, mask_within
 from nonlin.health.origins import Origin, Origins
+from nonlin.models.entry import observed
 from nonlin.models.interception import AMBIGUOUS, Call, Interceptor, is_signal
 from nonlin.models.naming import name_of
-from nonlin.models.patch import original_class
-from nonlin.models.specimen import is_small, make_specimen, takes_one_argument, without_consequences
+from nonlin.models.sandbox import trace_copy
 from nonlin.ops.observing import is_observed
 
 # Gets the activation's output, and gives the set in which to note the site's roles.
@@ -67,6 +67,7 @@ class Walker(Interceptor):
         with ExitStack() as undo:
             if "torch._dynamo" in sys.modules:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(observed(root))
             enter, leave = Hook(self._enter), Hook(self._leave)
             for module in root.modules():
                 if module is not root and not isinstance(module, torch.jit.ScriptModule):
@@ -104,7 +105,7 @@ class Walker(Interceptor):
         module, mask, _ = self._running[-1]
         path = self.paths[module]
         name = path
-        if not path or module._modules or original_class(module).__module__ != nn.ReLU.__module__:
+        if not path or module._modules or type(module).__module__ != nn.ReLU.__module__:
             name = f"{path}:{call.function or name_of(call.formula)}".removeprefix(":")
         finish = self._arrive(name, path, call, mask)
         output = run()
@@ -158,7 +159,7 @@ class Walker(Interceptor):
 
     def _as_call(self, module: nn.Module, x: Any) -> Call | None:
         """What the module is about to do, if it is a formula of its input."""
-        cls = original_class(module)
+        cls = type(module)
         if self._is_formula.get(cls) is False or not is_signal(x):
             return None
         try:
@@ -180,11 +181,6 @@ class Walker(Interceptor):
 
 def _try_out(module: nn.Module, x: Tensor) -> None:
     """Raise unless the module can be traced without harm. torch's own are seen by their calls."""
-    is_torchs = original_class(module).__module__.startswith("torch.nn.")
-    if is_torchs or "forward" in vars(module) or not takes_one_argument(module):
+    if type(module).__module__.startswith("torch.nn."):
         raise TypeError
-    if not is_small(module):
-        raise TypeError
-    specimen = make_specimen(module)
-    with without_consequences(specimen):
-        capture(specimen.forward, like=x)
+    trace_copy(module, x, module.training)

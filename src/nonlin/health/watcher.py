@@ -14,7 +14,7 @@ from nonlin.health.masks import Mask
 from nonlin.health.site import Site
 from nonlin.health.walker import Then, Walker
 from nonlin.models.interception import Call, is_signal
-from nonlin.models.runner import float_tensors
+from nonlin.workloads.runner import float_tensors
 
 
 @dataclass

@@ -20,6 +20,9 @@ class Output(NamedTuple):
     def like(cls, model: Tensor) -> Self:
         return cls(tuple(model.shape), dense_strides(model), model.dtype, model.device)
 
+    def meta(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
     def allocator(self) -> Callable[[], Tensor]:
         return backend_for(self.device).allocator(*self)
 

@@ -15,9 +15,9 @@ from nonlin.formula.graph import COMPARISONS, Node, variables, walk
 from nonlin.formula.primitives import PRIMITIVES, SELECTIONS
 from nonlin.kernels.preparation import prepare
 
-# An operation, the positions of its arguments, its number if it is a constant, and the positions
+# An operation, the positions of its arguments, its value if it has one, and the positions
 # that no later step reads.
-Step = tuple[str, tuple[int, ...], float | None, tuple[int, ...]]
+Step = tuple[str, tuple[int, ...], Any, tuple[int, ...]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 SIXTEEN_BIT = (torch.bfloat16, torch.float16)
@@ -34,10 +34,11 @@ def _erfc_plus_slope(u: Tensor, k: Tensor) -> Tensor:
     return torch.erfc(u) + torch.where(gauss == 0, 0, k * gauss)
 
 
-_IN_TORCH = {
+_IN_TORCH: dict[str, Callable[..., Any]] = {
     **{name: primitive.in_torch for name, primitive in PRIMITIVES.items()},
     "sigmoid_plus_slope": _sigmoid_plus_slope,
     "erfc_plus_slope": _erfc_plus_slope,
+    "row_sum": lambda u: u.sum(-1, keepdim=True),
 }
 # The positions in which these take a Python number, beside a tensor in another.
 _TAKES_NUMBERS = {
@@ -74,7 +75,7 @@ def evaluate(key: str, values: Sequence[Any], dtype: torch.dtype | None) -> Tens
         elif op == "tensor":
             slots.append(_as_tensor(args[0], first, working))
         elif op == "narrow":
-            slots.append(args[0].to(dtype).to(working))
+            slots.append(args[0].to(number or dtype).to(working))
         elif op == "spread":
             slots.append(args[0] + torch.zeros_like(args[1]))
         elif op == "copy":
@@ -126,13 +127,13 @@ def _record(formula: Formula, narrow: bool) -> tuple[Step, ...]:
             body = Node("spread", body, variable)
 
     slots = {variable: position for position, variable in enumerate(formula.variables)}
-    steps: list[tuple[str, tuple[int, ...], float | None]] = []
+    steps: list[tuple[str, tuple[int, ...], Any]] = []
 
     def place(node: Node) -> int:
         if node not in slots:
             positions = tuple(map(place, _with_tensors(node)))
             slots[node] = len(formula.variables) + len(steps)
-            steps.append((node.op, positions, node.number))
+            steps.append((node.op, positions, node.value))
         return slots[node]
 
     for node in walk([body]):

@@ -1,47 +1,54 @@
 """`accelerate` and `restore`."""
 
+import torch
 from torch import nn
 
-from nonlin.models import patch
+from nonlin.models import entry, thresholds
+from nonlin.models.recording import Recorder
 from nonlin.models.report import AccelerationReport, Entry
+from nonlin.models.survey import Finding, survey
+from nonlin.ops.guard import KERNEL_DTYPES
+from nonlin.workloads.inputs import Inputs
+from nonlin.workloads.preserving import preserved, undone_on_error
 
 
-def accelerate(model: nn.Module, *, dropout: bool = True) -> AccelerationReport:
+def accelerate(
+    model: nn.Module, *, dropout: bool = True, inputs: object = None
+) -> AccelerationReport:
     """Make a model leaner and faster, in place, and report what changed.
 
-    Activations, gates, norms and dropout get fused kernels, and their results are recomputed in
-    backward, not saved. The model computes the same function, and keeps its parameters, hooks and
-    state-dict keys. Dropout keeps its distribution but not torch's random stream; `dropout=False`
-    leaves it alone.
+    The model's own code still runs at every call. Its activations, gates, norms and dropout run as
+    fused kernels, however they are written, and their results are recomputed in backward. It
+    computes the same function, and keeps its classes, parameters, hooks and state-dict keys.
+    Calling this again is harmless. `restore` undoes it.
 
-    Modules are recognised by what they compute. One that would not gain, or that cannot be shown
-    to equal a kernel, is left as it is, and the report says why. Calling this again is harmless,
-    and takes in whatever has changed since. `restore` undoes it.
+    Args:
+        dropout: Dropout keeps its distribution but not torch's random stream. False leaves it.
+        inputs: A tensor, a tuple or a dict. The model is run on them once, with no lasting effect,
+            and the report tells what ran. Without them it tells what is expected to.
     """
-    from nonlin.models.planning import plan  # Kept out of `import nonlin`.
-
     require_module(model, "accelerate")
-    entries = []
-    classes = {id(module): patch.original_class(module) for module in model.modules()}
-    for place in plan(model, dropout):
-        if (verdict := place.verdict) is None:
-            continue
-        original, min_elements = classes[id(place.module)], None
-        if verdict.patch is not None:
-            classes[id(place.module)] = patch.patched_class(original, verdict.patch)
-            min_elements = verdict.patch.min_elements
-        entries.append(
-            Entry(place.path, original.__name__, verdict.formula, verdict.reason, min_elements)
-        )
-    _set_classes([(module, classes[id(module)]) for module in model.modules()])
-    return AccelerationReport(entries)
+    findings = list(survey(model, dropout))
+    with undone_on_error(model):
+        for module in model.modules():
+            entry.uninstall(module)
+            if _can_be_entered(module, module is model):
+                entry.install(module, dropout)
+        recorder = None if inputs is None else _record(model, Inputs.of(inputs))
+    may_drop = any(each.formula == "dropout" and each.gains for each in findings)
+    kinds = {path: type(module).__name__ for path, module in model.named_modules()}
+    entries = [
+        Entry(each.path, kinds[each.path], each.formula, each.reason, _min_elements(each))
+        for each in (findings if recorder is None else _as_recorded(findings, recorder))
+    ]
+    return AccelerationReport(entries, type(model).__name__, recorder is not None, may_drop)
 
 
 def restore(model: nn.Module) -> None:
     """Undo `accelerate`, in place. A model that was never accelerated is not changed."""
     require_module(model, "restore")
     for module in model.modules():
-        patch.remove(module)
+        entry.uninstall(module)
 
 
 def require_module(model: object, verb: str) -> None:
@@ -52,16 +59,42 @@ def require_module(model: object, verb: str) -> None:
         )
 
 
-def _set_classes(targets: list[tuple[nn.Module, type[nn.Module]]]) -> None:
-    """Change all of them or, if one fails, none."""
-    changed = []
-    try:
-        for module, new_class in targets:
-            if type(module) is not new_class:
-                changed.append((module, type(module)))
-                patch.set_class(module, new_class)
-    except BaseException:
-        for module, previous in changed:
-            if type(module) is not previous:
-                patch.set_class(module, previous)
-        raise
+def _can_be_entered(module: nn.Module, is_root: bool) -> bool:
+    """Any part may be called alone, or by a checkpoint. torch's leaves make one call each."""
+    if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
+        return hasattr(module, "_orig_mod")  # What torch.compile returns has its own forward.
+    is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+    return is_root or bool(module._modules) or not is_torchs
+
+
+def _record(model: nn.Module, inputs: Inputs) -> Recorder:
+    recorder, inputs = Recorder(), inputs.map(torch.clone)
+    with preserved(model), recorder.following(model), torch.inference_mode(False):
+        model(*inputs.args, **inputs.kwargs)
+    return recorder
+
+
+def _as_recorded(findings: list[Finding], recorder: Recorder) -> list[Finding]:
+    """The kernels that ran, and the modules that ran without one although they might have had."""
+    ran = [Finding(path, name, reason, True) for (path, name), reason in recorder.kernels.items()]
+    for each in findings:
+        if each.path in recorder.inputs and each.path not in recorder.fused:
+            reason = _why_not(each, recorder.inputs[each.path]) if each.gains else each.reason
+            ran.append(Finding(each.path, each.formula, reason, False))
+    return ran
+
+
+def _why_not(finding: Finding, given: tuple[torch.dtype, int] | None) -> str:
+    if given is not None and given[0].is_floating_point and given[0] not in KERNEL_DTYPES:
+        return f"there are no kernels for {given[0]}"
+    if given is not None and given[1] < max(_min_elements(finding) or 0, thresholds.TRAINING):
+        return f"its input is too small to gain: {given[1]:,} elements"
+    if finding.formula == "dropout":
+        return "it dropped nothing in this call"
+    return "no kernel would gain in this call"
+
+
+def _min_elements(finding: Finding) -> int | None:
+    if not finding.gains:
+        return None
+    return thresholds.DROPOUT if finding.formula == "dropout" else thresholds.DEFERRED

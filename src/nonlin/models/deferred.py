@@ -1,108 +1,212 @@
-"""Hidden values that exist only at their active entries, on their way through a block's own code.
+"""A call that has not run yet, and the tensor that the user's code holds in place of its result.
 
-They take the few steps that lead to the last projection. Any other use gets the dense tensor.
+When the call runs, that same Python object becomes the ordinary tensor that it gave.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
-import torch
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any, Protocol
+
 from torch import Tensor
-from torch.nn import functional
+from torch.overrides import enable_reentrant_dispatch
+from torch.utils._pytree import tree_map_only
 
-from nonlin.activations.random import dropout
-from nonlin.models.gate import Pending
-from nonlin.ops.sparse import Hidden, Weights
+from nonlin.models import internals
+from nonlin.models.effects import METADATA
+from nonlin.models.history import Call, with_history
+from nonlin.models.meta import Kind, Meta
+from nonlin.models.operators import call_with
+from nonlin.models.state import State
 
-
-class Skipped(Pending):
-    """A float32 tensor that has not been computed, and probably never will be."""
-
-    dtype = torch.float32
-
-    def __init__(self, compute: Callable[[], Tensor]) -> None:
-        self._compute, self._result = compute, None
-        self._records = torch.is_grad_enabled()
-
-    def computed(self) -> Tensor:
-        with torch.set_grad_enabled(self._records):
-            return super().computed()
-
-    @property
-    def is_untouched(self) -> bool:
-        """Once computed, it may have been changed in place."""
-        return self._result is None and self._records == torch.is_grad_enabled()
-
-    def __mul__(self, other: Any) -> Any:
-        return other * self if isinstance(other, Sparse) else self.computed() * other
-
-    __rmul__ = mul = __mul__
+_serials = itertools.count()
+_serial = attrgetter("serial")
 
 
-class Projection(Skipped):
-    """The projection that a gate multiplies."""
+class Owner(Protocol):
+    """What an Expr and the rules need of the mode."""
 
-    def __init__(self, input: Tensor, weights: Weights) -> None:
-        super().__init__(lambda: functional.linear(input, *weights))
-        self.input, self.weights = input, weights
+    state: State
+
+    def compute(self, expr: Expr) -> Tensor: ...
+
+    def saving(self, inputs: Sequence[Any], is_kernel: bool = ...) -> AbstractContextManager: ...
+
+    def note(self, calls: Sequence[Expr], name: Callable[[], str], reason: str) -> None: ...
 
 
-class Sparse(Skipped):
-    """`source` tells the input and weights of a dense projection. `drops` allows dropout."""
+def _nothing() -> None:
+    """What a weak reference gives when its object has gone."""
+
+
+class Expr:
+    """`func` of `arguments`, the last of which have `names`. Its operands are tensors or Exprs."""
+
+    # The result, once the call has run. The arguments are then let go.
+    tensor: Tensor | None = None
+    # Whether no code of the user's has had the result, so that none can write into it.
+    is_private = False
+    # The tensor that stands for the result, as long as the user's code can reach it.
+    deferred: Callable[[], Deferred | None] = staticmethod(_nothing)
+    # The module that made the call, if a report is being recorded.
+    path = ""
+    users = 0
+    leaves: dict[int, Tensor]
 
     def __init__(
         self,
-        hidden: Hidden,
-        compute: Callable[[], Tensor],
-        source: Callable[[Any], tuple[Tensor, Weights] | None],
-        drops: bool,
+        owner: Owner,
+        func: Any,
+        arguments: list[Any],
+        names: tuple[str, ...],
+        operands: list[Any],
+        meta: Meta,
     ) -> None:
-        super().__init__(compute)
-        self._hidden, self._source, self._drops = hidden, source, drops
+        self.owner, self.state, self.serial = owner, owner.state, next(_serials)
+        self.func, self.arguments, self.names = func, arguments, names
+        self.operands, self.meta = operands, meta
+        # Writing into a deferred tensor only gives it another Expr.
+        self.writes = meta.inplace and type(arguments[0]) is not Expr
+        for each in operands:
+            if type(each) is Expr:
+                each.users += 1
+        self.summarise()
 
-    def _then(self, hidden: Hidden | None, step: Callable[[Tensor], Tensor]) -> Any:
-        """The result of `step`, which is `hidden` if there is a sparse form of it."""
-        if hidden is None or not self.is_untouched:
-            return step(self.computed())
-        return Sparse(hidden, lambda: step(self.computed()), self._source, self._drops)
+    def summarise(self) -> None:
+        """Find from the operands what the call waits for: how much, and on which real tensors."""
+        leaves: dict[int, Tensor] = {}
+        depth = projections = 0
+        for each in self.operands:
+            if type(each) is not Expr:
+                leaves[id(each)] = each
+            elif each.tensor is not None:
+                leaves[id(each.tensor)] = each.tensor
+            else:
+                leaves.update(each.leaves)
+                depth, projections = max(depth, each.depth), max(projections, each.projections)
+        self.leaves = leaves
+        # The most calls, and the most projections, that follow each other up to this one.
+        self.depth: int = depth + 1
+        self.projections: int = projections + self.meta.is_projection
+        if self.state.grad_enabled:
+            given = [
+                each
+                if type(each) is not Expr
+                else each.call
+                if each.tensor is None
+                else each.tensor
+                for each in self.arguments
+            ]
+            self.call: Call | None = Call(self.func, given, self.names, self.meta.inplace)
 
-    def __mul__(self, other: Any) -> Any:
-        is_skipped = isinstance(other, Projection) and other.is_untouched
-        source = (other.input, other.weights) if is_skipped else self._source(other)
-        return self._then(
-            source and self._hidden.times(*source),
-            lambda dense: dense * (other.computed() if isinstance(other, Pending) else other),
-        )
+    @property
+    def is_reachable(self) -> bool:
+        return self.deferred() is not None
 
-    __rmul__ = mul = __mul__
+    def graph(self) -> list[Expr]:
+        """This call and those that it waits for, in the order in which they were made."""
+        found = [self]
+        if self.depth > 1:
+            for expr in found:
+                for each in expr.operands:
+                    if type(each) is Expr and each.tensor is None and each not in found:
+                        found.append(each)
+            found.sort(key=_serial)
+        return found
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and args[0] is self.dtype and not kwargs:
-            return self
-        return self.computed().to(*args, **kwargs)
+    def compute(self) -> Tensor:
+        return self.owner.compute(self) if self.tensor is None else self.tensor
 
-    def _dropped(self, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        if p == 0 or (not training and 0 < p <= 1):
-            return self
-        if not (self._drops and training):
-            return functional.dropout(self.computed(), p, training, inplace)
-        hidden, step = self._hidden.dropped(p), partial(dropout, p=p, inplace=inplace)
-        if not inplace or hidden is None or not self.is_untouched:
-            return self._then(hidden, step)
-        earlier = self._compute
-        self._hidden, self._compute = hidden, lambda: step(earlier())
-        return self
+    def values(self, start: int = 0) -> list[Any]:
+        """The arguments from this index on, computed."""
+        return [each.compute() if type(each) is Expr else each for each in self.arguments[start:]]
 
-    def _projected(self, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = self._hidden.projected(Weights(weight, bias)) if self.is_untouched else None
-        return functional.linear(self.computed(), weight, bias) if output is None else output
+    def replay(self) -> Tensor:
+        """Make the call as the user's code wrote it."""
+        values = self.values()
+        if self.meta.inplace and not self.writes and self.arguments[0].users > 1:
+            values[0] = values[0].clone()  # Other calls still need it as it was.
+        with self.owner.saving(values):
+            return call_with(self.func, values, self.names)
+
+    def defer(self, into: Deferred | None = None) -> Deferred:
+        """A tensor for the result. With `into`, that object stands for it from now on."""
+        dtype, shape, strides, requires_grad, device = self.meta.result
+        tensor = internals.wrapper_tensor(Deferred, shape, strides, dtype=dtype, device=device)
+        if requires_grad and self.state.grad_enabled:
+            tensor = with_history((tensor, self.call, self.state), *self.leaves.values())
+        if into is not None:
+            internals.swap_contents(into, tensor)
+            tensor.expr, into.expr.deferred, tensor = into.expr, _nothing, into
+        tensor.expr, self.deferred = self, weakref.ref(tensor)
+        return tensor
+
+    def refresh(self) -> None:
+        """Let go of all that only calls which have run since were waiting for."""
+        if self.depth == 1:
+            return
+        leaves = self.leaves.keys()
+        for expr in self.graph():
+            expr.summarise()
+        if self.state.grad_enabled and leaves != self.leaves.keys():
+            self.defer(into=self.deferred())
+
+    def finish(self, result: Tensor) -> Tensor:
+        """The call has given this result."""
+        held = self.deferred()
+        if held is None:
+            self.is_private = True
+        else:
+            internals.swap_contents(held, result)
+            held.__class__, result.__class__ = Tensor, Deferred  # type: ignore[assignment]
+            # What is left may still be held by C++, as by the wrapper that vmap makes.
+            result.__dict__["expr"], result = held.__dict__.pop("expr"), held
+        self.tensor, self.deferred = result, _nothing
+        self.arguments = self.operands = self.leaves = self.call = None  # type: ignore[assignment]
+        return result
+
+
+def is_pending(operand: object) -> bool:
+    return type(operand) is Expr and operand.tensor is None
+
+
+def identity(operand: Any) -> int:
+    """The same for an Expr that has run as for its result."""
+    return id(operand.tensor if type(operand) is Expr and operand.tensor is not None else operand)
+
+
+def kind_of(operand: Expr | Tensor) -> Kind:
+    return operand.meta.result if isinstance(operand, Expr) else Kind.of(operand)
+
+
+class Deferred(Tensor):
+    """Whatever needs its values computes them, under any mode or none, and from any thread."""
+
+    expr: Expr
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in (functional.dropout, functional.linear) and args and type(args[0]) is cls:
-            step = cls._dropped if func is functional.dropout else cls._projected
-            return step(*args, **kwargs or {})
-        return Pending.__torch_function__(func, types, args, kwargs)
+        if func in METADATA:
+            with internals.without_subclasses():
+                return func(*args, **kwargs or {})
+        args, kwargs = tree_map_only(cls, computed, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached from C++ alone, after autograd has recorded the operation on its history."""
+        with enable_reentrant_dispatch():
+            args, kwargs = tree_map_only(cls, computed, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def computed(tensor: Any) -> Any:
+    return tensor.expr.compute() if type(tensor) is Deferred else tensor

@@ -13,7 +13,10 @@ from nonlin.activations.saturating import sigmoid
 from nonlin.formula import Capture, Formula, capture
 from nonlin.formula.formula import UP
 from nonlin.formula.graph import ONE, substitute
+from nonlin.formula.traced import call_traced
+from nonlin.models.deferred import Deferred
 from nonlin.ops.observing import observed_by
+from nonlin.ops.shortcuts import Shortcuts
 
 # These are activations only in some places.
 AMBIGUOUS = frozenset({"clamp", "clamp_min", "clip", "sin"})
@@ -60,7 +63,7 @@ class Interceptor(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.deaf:
+        if self.deaf or type(func) is Shortcuts:  # Its formula is shown to `_formula`.
             return func(*args, **kwargs)
         self.deaf += 1
         try:
@@ -93,7 +96,8 @@ class Interceptor(TorchFunctionMode):
 def is_signal(value: object) -> bool:
     """Whether this is an ordinary tensor of real numbers, and no weight."""
     return (
-        type(value) is Tensor
+        isinstance(value, Tensor)
+        and type(value) in (Tensor, Deferred)
         and value.is_floating_point()
         and value.layout == torch.strided
         and not value.is_nested
@@ -127,7 +131,7 @@ def _read(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]
             up, gate = x.chunk(2, others[0] if others else kwargs.get("dim", -1))
             return Call(sigmoid.formula, gate, (), False, "sigmoid", up)
         if any(isinstance(each, Tensor) for each in (*others, *kwargs.values())):
-            found = capture(lambda traced: _apply(func, traced, others, kwargs), like=x)
+            found = capture(lambda traced: call_traced(func, (traced, *others), kwargs), like=x)
         else:
             found = _captured(func, tuple(others), tuple(kwargs.items()))
         return Call(found.formula, x, found.tensors, found.inplace, name)
@@ -136,10 +140,4 @@ def _read(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]
 
 @functools.lru_cache(maxsize=256)
 def _captured(func: Callable[..., Any], others: tuple[Any, ...], keywords: Any) -> Capture:
-    return capture(lambda traced: _apply(func, traced, others, dict(keywords)))
-
-
-def _apply(func: Callable[..., Any], traced: Any, others: Any, kwargs: dict[str, Any]) -> Any:
-    if getattr(Tensor, func.__name__, None) is func:  # A method takes only a real tensor.
-        return getattr(traced, func.__name__)(*others, **kwargs)
-    return func(traced, *others, **kwargs)
+    return capture(lambda traced: call_traced(func, (traced, *others), dict(keywords)))

@@ -3,15 +3,21 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nonlin.activations.registry import get, names
 from nonlin.formula import Formula
-from nonlin.models.probing import probe_points
+from nonlin.formula.formula import UP, X
+from nonlin.formula.graph import ONE, constant, substitute
+from nonlin.formula.rewrites import stabilise
+from nonlin.kernels.plain import evaluate
 from nonlin.ops import pointwise
+from nonlin.ops.rowwise import COUNT
 
 # Values for a formula's parameters that no catalogue member has as a default.
 _TRIAL_VALUES = (0.37, 0.61, 0.83, 1.19)
@@ -23,12 +29,44 @@ def name_of(formula: Formula) -> str:
     count = len(formula.parameters)
     if count > len(_TRIAL_VALUES):
         return formula.text
-    values = pointwise(formula, probe_points(torch.float64), *_TRIAL_VALUES[:count])
+    values = pointwise(formula, _points(), *_TRIAL_VALUES[:count])
     for name, expected in _catalogue_values(count):
         # Loose enough for constants written to ten digits; the two GELUs differ by 5e-4.
         if torch.allclose(values, expected, rtol=1e-7, atol=1e-8):
             return name
     return formula.text
+
+
+def name_with_values(formula: Formula, values: Sequence[Any]) -> str:
+    """The name of a formula, a gate or a norm, whose variables have these values."""
+    pairs = list(zip(formula.variables, values, strict=True))
+    numbers = {variable: constant(value) for variable, value in pairs if type(value) is float}
+    if formula.reduces:
+        return _norm_name(formula, [value if type(value) is float else 1.0 for value in values])
+    tensors = [each for each in formula.variables if each not in numbers and each is not UP]
+    name = name_of(Formula(tensors, [stabilise(substitute(formula.body, {**numbers, UP: ONE}))]))
+    if UP not in formula.variables:
+        return name
+    return "product" if formula.body is X * UP else f"gated {name}"
+
+
+def _norm_name(formula: Formula, values: Sequence[float]) -> str:
+    """Which norm it is, but for a factor and a shift."""
+    rows = _points()[:192].view(4, -1) * 10
+    with_count = Formula([*formula.variables, COUNT], formula.outputs)
+    found = evaluate(with_count.key, [rows, *values[1:], float(rows.shape[1])], rows.dtype)
+    for norm in (F.rms_norm, F.layer_norm):
+        pair = torch.stack([found.flatten(), norm(rows, rows.shape[1:]).flatten()])
+        if torch.corrcoef(pair)[0, 1] > 1 - 1e-7:
+            return norm.__name__
+    return "a norm with a formula"
+
+
+def _points() -> Tensor:
+    """Eighths, where kinks lie, and tails, without which relu6 would pass for relu."""
+    centre = torch.arange(-96, 97, dtype=torch.float64, device="cpu") / 8
+    magnitudes = torch.logspace(-3, 4, 43, dtype=torch.float64, device="cpu")
+    return torch.cat([centre, magnitudes, -magnitudes])
 
 
 @functools.cache
@@ -42,7 +80,7 @@ def _catalogue_values(count: int) -> list[tuple[str, Tensor]]:
 def _member_values(name: str, count: int) -> Iterator[Tensor]:
     """A member's values for each way of handing it `count` parameters."""
     member = get(name)
-    x = probe_points(torch.float64)
+    x = _points()
     if count == 0 and None not in member.defaults.values():
         yield member(x)
     elif count == len(member.defaults):

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.activations.activation import Activation
-from nonlin.models import frames, patch
+from nonlin.models import frames
 from nonlin.models.interception import AMBIGUOUS, Call, Interceptor
 from nonlin.models.naming import name_of
-from nonlin.models.settings import words_in_forward
+from nonlin.models.source import words_in_forward
+from nonlin.ops.observing import unobserved_by
+from nonlin.workloads.preserving import set_class
 
 _RECIPE = "_nonlin_redirections"
 _CHILDREN = frames.CHECKPOINTS_AND_CHILDREN - frames.CHECKPOINTS
@@ -48,19 +50,22 @@ class _Redirecting(Interceptor):
                 "A swapped activation is called inside a checkpointed function or an "
                 "autograd.Function, whose backward would use the old one. Make it a module."
             )
-        return new(call.x, inplace=call.inplace) if call.up is None else new.gated(call.x, call.up)
+        with unobserved_by(self._formula):  # So that an accelerated model can defer it.
+            if call.up is None:
+                return new(call.x, inplace=call.inplace)
+            return new.gated(call.x, call.up)
 
 
 def redirect(module: nn.Module, redirection: Redirection) -> None:
-    """The class keeps its name. Unlike accelerate's, `restore` does not remove it."""
-    cls = patch.original_class(module)
+    """The class keeps its name."""
+    cls = type(module)
     original, earlier = vars(cls).get(_RECIPE, (cls, ()))
-    patch.set_class(module, _redirected(original, (*earlier, redirection)))
+    set_class(module, _redirected(original, (*earlier, redirection)))
 
 
 def functions_named(module: nn.Module) -> set[str]:
     """The names that the module's code may call, with what earlier swaps made of them."""
-    cls = patch.original_class(module)
+    cls = type(module)
     original, earlier = vars(cls).get(_RECIPE, (cls, ()))
     words = {word.strip("_") for word in words_in_forward(original) if not hasattr(module, word)}
     for each in earlier:

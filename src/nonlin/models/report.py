@@ -17,7 +17,7 @@ class Entry:
     kind: str
     formula: str | None
     reason: str
-    # The smallest input that takes the new way, or None for a module that was left.
+    # The smallest tensor that gets a kernel on the CPU, or None for a module that was left.
     min_elements: int | None = None
 
 
@@ -26,30 +26,39 @@ class AccelerationReport(Report):
 
     title = "nonlin accelerate"
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[Entry], model: str, has_run: bool, may_drop: bool) -> None:
         self.changed = [entry for entry in entries if entry.min_elements is not None]
         self.left = [entry for entry in entries if entry.min_elements is None]
-
-    @property
-    def changes_random_stream(self) -> bool:
-        """Whether a seed now gives other dropout masks than it gave before."""
-        return any("dropout" in (entry.formula or "").split(", ") for entry in self.changed)
+        self.model = model
+        # Whether the entries tell what ran on example inputs, and not what is expected to.
+        self.has_run = has_run
+        # Whether a seed may now give other dropout masks than it gave before.
+        self.changes_random_stream = may_drop or any(e.formula == "dropout" for e in self.changed)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "changed": [asdict(entry) for entry in self.changed],
             "left": [asdict(entry) for entry in self.left],
+            "has_run": self.has_run,
             "changes_random_stream": self.changes_random_stream,
         }
 
     def tables(self) -> list[Table]:
-        changed = _table("Changed", self.changed, self._notes())
+        changed = _table(self._heading(), self.changed, self._notes())
         return [changed, _table("Left as it was", self.left)] if self.left else [changed]
 
+    def _heading(self) -> str:
+        if self.has_run:
+            return f"{'Kernels that' if self.changed else 'No kernel'} ran in {self.model}"
+        return f"Kernels expected in {self.model}"
+
     def _notes(self) -> list[str]:
-        if not self.changed:
-            return ["Nothing: no module here would gain from a kernel."]
-        notes = ["Small inputs still run the original code, where that is quicker."]
+        notes = []
+        if not self.has_run:
+            notes.append(
+                "Gates and formulas written inline are fused too, and small inputs run as before. "
+                "accelerate(model, inputs=...) tells what runs."
+            )
         if self.changes_random_stream:
             notes.append(
                 "Dropout keeps its distribution, but not torch's random stream. "

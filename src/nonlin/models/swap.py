@@ -12,10 +12,10 @@ from nonlin.activations.activation import Activation
 from nonlin.activations.registry import get
 from nonlin.display import Report, Table
 from nonlin.models.acceleration import require_module
-from nonlin.models.inputs import Inputs
-from nonlin.models.preserving import preserved, undone_on_error
-from nonlin.models.runner import Runner
 from nonlin.models.swap_search import Search
+from nonlin.workloads.inputs import Inputs
+from nonlin.workloads.preserving import preserved, undone_on_error
+from nonlin.workloads.runner import Runner
 
 Layers = str | Iterable[str] | Callable[[str], bool] | None
 

@@ -13,12 +13,11 @@ from torch import nn
 
 from nonlin.activations.activation import Activation
 from nonlin.activations.module import ActivationModule, is_plain_module
-from nonlin.activations.registry import get, names
+from nonlin.activations.registry import get
 from nonlin.formula import capture
-from nonlin.models import patch
-from nonlin.models.examiner import Examiner
 from nonlin.models.naming import name_of
 from nonlin.models.redirection import Redirection, functions_named, identity_of, redirect
+from nonlin.models.sandbox import trace_copy
 
 # Functions that compute an activation of another name.
 _CALLED = {
@@ -40,7 +39,6 @@ class Search:
         self.words = self.old | {word for word, forms in _CALLED.items() if self.old & forms}
         self.new, self.wanted = new, wanted
         self.template = new if isinstance(new, nn.Module) else new.module()
-        self.examiner = Examiner()
         self.others: set[str] = set()
         # By the identity of the old module, so that what was shared stays shared.
         self.made: dict[int, nn.Module] = {}
@@ -86,15 +84,18 @@ class Search:
         return None
 
     def _identify_module(self, module: nn.Module) -> str | None:
-        cls = patch.original_class(module)
+        cls = type(module)
         if cls.__module__ == nn.ReLU.__module__:  # By name, so that any slope is leaky_relu.
             with suppress(ValueError):
                 if (name := get(cls.__name__).name) in self.old:
                     return name
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            verdict = self.examiner.examine(module)
-        found = verdict and verdict.formula  # A name, a formula in x, or a norm or dropout.
-        return found if found and (found in names() or "x" in found) else None
+        if isinstance(module, nn.Sequential):
+            return None
+        like = torch.ones(2, 1, dtype=torch.float32, device="cpu")
+        with suppress(Exception):  # Someone else's code ran on a traced value.
+            (formula,) = {trace_copy(module, like, mode).formula for mode in (False, True)}
+            return name_of(formula) if formula.size else None
+        return None
 
     def _replacement(self, held: Any, parent: nn.Module) -> Any:
         if not isinstance(held, nn.Module) and not isinstance(self.new, nn.Module):

@@ -1,20 +1,19 @@
-"""The fewest elements at which each change gains. Below them the original code runs.
+"""The fewest elements from which each part of `accelerate` gains. Below them, torch's code runs.
 
-The way to a kernel costs about as much as the way to five of torch's operations.
+Following a call costs about as much as a small operation of torch's, and deferring one five times
+that. A transformer's layer makes about seventy calls, of which it defers a third.
 """
 
-# An activation that torch runs as one or two operations, as up to six, and as more.
-ONE_PASS = 2**17
-FEW_PASSES = 2**15
-MANY_PASSES = 2**8
-# One whose forward has to be traced again at each call, since it may read what has changed.
-TRACED = 2**17
-# A norm that torch runs as one operation, and one that it runs as several.
-FUSED_NORM = 2**18
-COMPOSITE_NORM = 2**16
+# A module's hidden tensor, from which its calls are followed. In inference only time is gained.
+TRAINING = 2**17
+INFERENCE = 2**19
+# The result of a call that is deferred.
+DEFERRED = 2**16
 # torch draws its mask one element at a time.
 DROPOUT = 2**14
-# The input of a block whose gate is fused, or whose function calls are watched.
-BLOCK = 2**15
-# A result that is worth finding among the saved tensors, to recompute it in backward.
-RECOMPUTE = 2**17
+# A GPU finishes this many times more elements while the host prepares the next launch.
+GPU_FACTOR = 2**6
+
+
+def on(is_cpu: bool, threshold: int) -> int:
+    return threshold if is_cpu else threshold * GPU_FACTOR

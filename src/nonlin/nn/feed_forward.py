@@ -16,9 +16,9 @@ from nonlin.formula.silence import silent_range
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
 from nonlin.ops import pointwise, sparse, uses_kernel
-from nonlin.ops.guard import is_watched, transforms_are_active
+from nonlin.ops.guard import is_watched, next_sequence_nr, records, transforms_are_active
 from nonlin.ops.noise import draw_seeds, dropped
-from nonlin.ops.recompute import release
+from nonlin.ops.recompute import note_edits, recomputing
 
 _RELU, _RELU2 = relu.formula, relu2.formula
 # Below this many hidden values, a kernel and recomputation cost more than two of torch's passes.
@@ -103,11 +103,11 @@ class FeedForward(nn.Module):
         factors = [before] if gate is None else [before, self.up(input)]
         if not uses_kernel(*factors):
             return self.down(self._step_by_step(*factors))
-        hidden = self._step_by_step(*factors) if bound is None else _fused(*bound, *factors)
-        output = self.down(hidden)
-        if output.requires_grad:
-            release(output, factors)
-        return output
+        # A hook could edit the hidden values through `.data`, which a recomputation would miss.
+        if not records(factors) or any(map(is_watched, self.children())):
+            return self.down(_fused(*bound, *factors) if bound else self._step_by_step(*factors))
+        with recomputing(next_sequence_nr()):
+            return self.down(_fused(*bound, *factors) if bound else self._step_by_step(*factors))
 
     def _sparsely(
         self, input: Tensor, before: Tensor, formula: Formula, values: list[Any], rate: float
@@ -128,6 +128,8 @@ class FeedForward(nn.Module):
 
     def _step_by_step(self, before: Tensor, up: Tensor | None = None) -> Tensor:
         hidden = self.activation(before)
+        if uses_kernel(hidden):
+            note_edits([hidden])
         return self.dropout(hidden if up is None else hidden * up)
 
     def extra_repr(self) -> str:

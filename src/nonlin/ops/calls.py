@@ -13,7 +13,7 @@ from torch import Tensor, is_grad_enabled
 from nonlin.formula import Formula
 from nonlin.kernels.launcher import Plan, kept
 from nonlin.kernels.operands import Numbers, Tensors, joined, kinds_of, split
-from nonlin.ops.guard import direct_apply, is_traced, recogniser, uses_kernel, version
+from nonlin.ops.guard import direct_apply, is_traced, recogniser, uses_kernel
 from nonlin.ops.shortcuts import Ready
 
 # What backward needs in the place of the first value. It always gets the others.
@@ -73,13 +73,13 @@ class Call:
         return self.run(tensors, numbers)[0]
 
     def save(self, node: Any, tensors: Tensors, result: Tensor) -> None:
+        node.set_materialize_grads(False)
         if self.reads == "input":
             node.save_for_backward(*tensors)
         elif self.reads == "output":
             node.save_for_backward(result, *tensors[1:])
         else:
             node.save_for_backward(*tensors[1:])
-            node.input_was_fresh = is_fresh(tensors[0])
 
     def values(self, saved: Tensors, numbers: Numbers, stand_in: Tensor | None) -> list[Any]:
         """The values again. If nothing was saved for the first, `stand_in` takes its place."""
@@ -125,7 +125,9 @@ class Nonlin(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        if incoming is None:  # As in torch, no gradient does not turn into zeros.
+            return (None,) * len(ctx.needs_input_grad)
         call, numbers = ctx.work
         return None, *call.gradients((*ctx.saved_tensors, incoming), numbers)
 
@@ -137,11 +139,6 @@ def work_of(node: Any) -> tuple[Call, Numbers] | None:
     """The call that recorded an autograd node, and its numbers."""
     work = getattr(node, "work", None)
     return work if isinstance(work, tuple) and isinstance(work[0], Call) else None
-
-
-def is_fresh(tensor: Tensor) -> bool:
-    """Whether the tensor is as its operation left it, so that repeating that gives it again."""
-    return version(tensor) == getattr(tensor.grad_fn, "version_left", 0)
 
 
 def _require_memory(saved: Tensors) -> None:

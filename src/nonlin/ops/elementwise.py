@@ -11,10 +11,11 @@ from torch import Tensor
 from nonlin.formula import Formula
 from nonlin.kernels.launcher import Plan, plan_for
 from nonlin.kernels.operands import Numbers, Tensors, joined, split
+from nonlin.kernels.outputs import Output
 from nonlin.kernels.promotion import result_dtype
 from nonlin.ops import noise, torch_route
 from nonlin.ops.calls import Call, Gradients, Reads
-from nonlin.ops.guard import saves_through_hooks, uses_kernel
+from nonlin.ops.guard import saved_tensor_hooks, uses_kernel
 from nonlin.ops.in_place import InPlace, through_a_copy
 from nonlin.ops.observing import OBSERVERS, is_observed, show
 from nonlin.ops.shortcuts import Ready, finished
@@ -54,7 +55,7 @@ class _Reshaping(Call):
     operation: "Pointwise"
 
     def apply(self, tensors: Tensors, numbers: Numbers) -> Tensor:
-        if self.has_gradients and saves_through_hooks():
+        if self.has_gradients and saved_tensor_hooks():
             # A checkpoint's other run may take the torch route, which saves the views.
             views = self.operation.seen(joined(self.is_number, tensors, numbers))
             return finished(Call.ready(Pointwise(self.operation.formula), views))
@@ -65,6 +66,8 @@ class Pointwise(NamedTuple):
     formula: Formula
     # The index of each value that the formula sees in another shape, and that shape.
     shapes: tuple[tuple[int, torch.Size], ...] = ()
+    # What the result has to be like, where that does not follow from the values.
+    output: Output | None = None
 
     def reads(self, values: Sequence[Any]) -> Reads:
         if self.formula.backward_reads != "nothing":
@@ -72,11 +75,14 @@ class Pointwise(NamedTuple):
         # The result's gradient takes the place of an x whose own gradient ignores it.
         (x, *others), _ = split(self.seen(values))
         shape, dtype = torch.broadcast_tensors(x, *others)[0].shape, result_dtype([x, *others])
+        dtype = self.output.dtype if self.output else dtype
         has_learned = any(getattr(value, "requires_grad", False) for value in values[1:])
         return "input" if has_learned or (shape, dtype) != (x.shape, x.dtype) else "nothing"
 
     def plan(self, values: Sequence[Any]) -> Plan:
-        return plan_for(self.formula, self.seen(values))
+        return plan_for(
+            self.formula, self.seen(values), [self.output.meta()] if self.output else []
+        )
 
     def gradient_plan(
         self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor

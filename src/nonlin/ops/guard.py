@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +13,12 @@ from torch.nn.modules import module as torch_module
 
 from nonlin.kernels.backends import has_kernels
 
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
 _Key = _C.DispatchKey
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
-_LARGEST_ITEM = max(dtype.itemsize for dtype in _DTYPES)
+KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+_LARGEST_ITEM = max(dtype.itemsize for dtype in KERNEL_DTYPES)
 
 _guards: Any = _C._dynamo.guards
 _keys_of = _C._dispatch_keys
@@ -26,6 +27,12 @@ _function_modes = _C._is_torch_function_mode_enabled
 _jit_is_tracing = _C._is_tracing
 transforms_are_active = _C._are_functorch_transforms_active
 enable_forward_mode = functools.partial(forward_ad._set_fwd_grad_enabled, True)
+# The hooks, of checkpointing or offloading, that get the tensors that are saved now.
+saved_tensor_hooks: Callable[[], Hooks | None] = functools.partial(
+    _C._autograd._top_saved_tensors_default_hooks, False
+)
+# The number that this thread's next autograd node will have.
+next_sequence_nr = _C._autograd._get_sequence_nr
 # Takes the tensors that have been changed in place.
 count_change = _C._increment_version
 # Takes a tensor, a shape, strides and a further offset.
@@ -48,7 +55,7 @@ def uses_kernel(*values: Any) -> bool:
             continue
         if not (
             type(value) in _PLAIN_TYPES
-            and value.dtype in _DTYPES
+            and value.dtype in KERNEL_DTYPES
             and (kind := _SERVED[_keys_of(value).raw_repr()])
             and value.untyped_storage().data_ptr()
         ):
@@ -132,6 +139,13 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tenso
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def function_modes() -> list[Any]:
+    """The modes that torch's functions go through now, the first to see them last."""
+    if not _function_modes():
+        return []
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
 def forward_mode_is_active() -> bool:
     return forward_ad._current_level >= 0
 
@@ -184,8 +198,14 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """False for sparse tensors, and for those that `torch.func` has wrapped."""
+    return _C._has_storage(tensor)
+
+
 def base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+    base = tensor._base
+    return tensor if base is None else base
 
 
 def age_of(node: Any) -> int:
@@ -193,47 +213,18 @@ def age_of(node: Any) -> int:
     return node._sequence_nr()
 
 
-def saved_slots(node: Any) -> Iterator[Any]:
-    """Each tensor that an autograd node has saved, with its `data` and `register_hooks`."""
-    for name in _slot_names(node.__class__):
-        slots = getattr(node, name)
-        yield from (s for s in (slots if isinstance(slots, tuple) else [slots]) if s is not None)
+def saved_slots(node: Any) -> Sequence[Any]:
+    """Each tensor that an `autograd.Function` has saved, as `data` that no hook has unpacked."""
+    return node._raw_saved_tensors
 
 
-@functools.cache
-def _slot_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def saved_result(node: Any) -> Tensor | None:
-    """The output of one of torch's operations, if its node has saved that."""
-    return getattr(node, "_saved_result", None)
-
-
-def saves_through_hooks() -> bool:
-    """Whether checkpointing or offloading gets the tensors that are saved now."""
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+def saved_result(node: Any) -> Any:
+    """The slot with the output of one of torch's operations, if its node has saved that."""
+    return getattr(node, "_raw_saved_result", None)
 
 
 def has_hooks(slot: Any) -> bool:
     return slot.unpack_hook is not None
-
-
-@functools.cache
-def can_hook_saved_tensors() -> bool:
-    """Whether this torch still has the private names above. Without them, nothing is released."""
-    with ThreadPoolExecutor(1) as elsewhere:  # A new thread has none of the caller's modes.
-        test = elsewhere.submit(_hooks_work)
-    return test.exception() is None and test.result()
-
-
-def _hooks_work() -> bool:
-    x = torch.ones(1, dtype=torch.float32, requires_grad=True)
-    y = x.sin()
-    (slot,) = saved_slots(y.grad_fn)
-    was_plain = not has_hooks(slot) and slot.data is x and age_of(y.grad_fn) >= 0
-    slot.register_hooks(lambda _: None, lambda _: torch.zeros_like(x))
-    return was_plain and has_hooks(slot) and y.grad_fn._saved_self.item() == 0  # type: ignore[union-attr]
 
 
 @contextmanager

@@ -35,16 +35,22 @@ def observed_by(observer: Observer) -> Iterator[None]:
         _current.reset(token)
 
 
+@contextmanager
+def unobserved_by(observer: Observer) -> Iterator[None]:
+    token = _current.set(tuple([each for each in _current.get() if each != observer]))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def show(
     formula: Formula, values: Sequence[Any], inplace: bool, run: Callable[[], Tensor]
 ) -> Tensor:
     """Hand a call to the latest observer. What that one runs, only the earlier ones see."""
-    *earlier, latest = _current.get()
-    token = _current.set(tuple(earlier))
-    try:
+    latest = _current.get()[-1]
+    with unobserved_by(latest):
         return latest(formula, values, inplace, run)
-    finally:
-        _current.reset(token)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

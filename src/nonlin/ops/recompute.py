@@ -1,137 +1,201 @@
-"""Dropping a kernel's output from what is held for backward, and computing it again there.
+"""Recomputing a kernel's output in backward, so that the operation after it need not save it.
 
 The layer after an activation saves the activation's output, and the activation has saved its
-input. One of the two is enough. The layers themselves stay untouched: the autograd nodes that
-they made get hooks on single saved tensors. Unlike `saved_tensors_hooks`, those do not override
-checkpointing or offloading, because a tensor that already has hooks is left alone.
+input. One of the two is enough. All else is passed on to the saved-tensor hooks that were active
+already, so checkpointing and offloading see only what is still saved.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from nonlin.kernels.operands import split
 from nonlin.ops import guard
-from nonlin.ops.calls import is_fresh, work_of
+from nonlin.ops.calls import work_of
 
-Replay = Callable[[], Tensor]
+# The most kernels that run to give one tensor again.
+_LONGEST_CHAIN = 3
+_LONGEST_VECTOR = 2**16
+_CAST = "ToCopyBackward0"
 
-
-def replay(tensor: Tensor) -> Replay | None:
-    """A function that gives this recorded output again, bit for bit, from what is saved anyway."""
-    node = tensor.grad_fn
-    if node is None or not is_fresh(tensor):
-        return None
-    if node.name() != "ToCopyBackward0":  # An output that its own node keeps costs nothing more.
-        work = work_of(node)
-        return _replay_node(node) if work and work[0].reads != "output" else None
-    # Autocast gives each matrix product a rounded copy of its own.
-    source = _replay_node(node.next_functions[0][0])
-    shape, strides, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    if source is None:
-        return None
-    return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(source())
+_exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def _replay_node(node: Any) -> Replay | None:
-    if node is None or any(map(guard.has_hooks, guard.saved_slots(node))):
-        return None
-    work = work_of(node)
-    if work is None:
-        result = guard.saved_result(node)  # As torch's relu and softmax keep theirs.
-        return None if result is None else _unless_changed([result.detach()], lambda kept: kept[0])
-    call, numbers = work
-    # Detached, they share memory and version counters with the saved tensors, but no graph.
-    saved = [tensor.detach() for tensor in node.saved_tensors]
-    # FSDP frees a weight's memory from the end of its layer's forward until its backward.
-    if not call.can_repeat or not all(tensor.untyped_storage().data_ptr() for tensor in saved):
-        return None
-    variables = call.operation.formula.variables
-    values = [
-        value.clone() if isinstance(value, Tensor) and variable.op == "parameter" else value
-        for value, variable in zip(call.values(saved, numbers, None), variables, strict=False)
-    ]
-
-    def repeat(kept: list[Any]) -> Tensor:
-        return call.operation.plan(kept)(*split(kept))[0]
-
-    if call.reads == "output":
-        return _unless_changed(values, lambda kept: kept[0])
-    if call.reads == "input":
-        return _unless_changed(values, repeat)
-    earlier = _replay_node(node.next_functions[0][0]) if node.input_was_fresh else None
-    return earlier and _unless_changed(values, lambda kept: repeat([earlier(), *kept[1:]]))
+def mark_exposed(tensor: Tensor) -> None:
+    """Never recompute it: its memory may be written without a trace in its version counter."""
+    _exposed.add(tensor.untyped_storage())
 
 
-def _unless_changed(values: list[Any], compute: Callable[[list[Any]], Tensor]) -> Replay:
-    versions = [(value, guard.version(value)) for value in values if isinstance(value, Tensor)]
-
-    def again() -> Tensor:
-        if any(guard.version(value) != version for value, version in versions):
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: the input of an activation or a norm"
-            )
-        return compute(values)
-
-    return again
+def may_be_recomputed(tensor: Tensor) -> bool:
+    """A quick test that rules most tensors out."""
+    node = guard.base_of(tensor).grad_fn
+    return node is not None and (hasattr(node, "work") or node.name() == _CAST)
 
 
-def release(output: Tensor | Iterable[Tensor], inputs: Iterable[Any]) -> int:
-    """Recompute, in place of holding, the kernel outputs that were saved on the way to `output`.
+def note_edits(inputs: Iterable[Any]) -> bool:
+    """Call this before an operation, since a cast or a dropout does not show that its input was
+    edited. It tells whether any of the inputs may be recomputed."""
+    found = False
+    for each in inputs:
+        if type(each) is Tensor and may_be_recomputed(each):
+            found = True
+            if _is_edited(each):
+                node: Any = guard.base_of(each).grad_fn
+                node.metadata["nonlin edited"] = True
+    return found
 
-    The way starts after the newest of `inputs`. Returns the bytes that those nodes let go of.
+
+class recomputing(saved_tensors_hooks):
+    """What the body saves is recomputed, if a kernel has made it.
+
+    Results from before the autograd node with sequence number `since` are left alone. A
+    checkpoint's second run gets those as plain inputs, and has to save what the first run did.
     """
-    if not guard.can_hook_saved_tensors():
-        return 0
-    outputs = [output] if isinstance(output, Tensor) else output
-    shared: dict[Tensor, _Shared | None] = {}
-    for node in _nodes_between(outputs, inputs):
-        for slot in guard.saved_slots(node):
-            saved = None if guard.has_hooks(slot) else slot.data
-            if type(saved) is not Tensor:
-                continue
-            base = guard.base_of(saved)
-            if base not in shared:
-                again = replay(base) if base.dtype == saved.dtype else None
-                shared[base] = again and _Shared(again)
-            if (source := shared[base]) is not None:
-                slot.register_hooks(source.pack, source.unpack)
-    return sum(base.nbytes for base, source in shared.items() if source is not None)
+
+    def __init__(self, since: int) -> None:
+        super().__init__(partial(_pack, since, guard.saved_tensor_hooks()), _Saved.get)
 
 
-def _nodes_between(outputs: Iterable[Tensor], inputs: Iterable[Any]) -> Iterator[Any]:
-    sources = [each.grad_fn for each in inputs if isinstance(each, Tensor)]
-    start = max((guard.age_of(node) for node in sources if node is not None), default=-1)
-    pending: list[Any] = [each.grad_fn for each in outputs]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and guard.age_of(node) > start:
-            seen.add(node)
-            yield node
-            pending.extend(earlier for earlier, _ in node.next_functions)
+class _Saved:
+    """A tensor that is fetched once in a backward pass, and kept until its last user has had it."""
 
+    # A weight's own memory, from which a recomputation takes a copy.
+    vector: Tensor | None = None
 
-class _Shared:
-    """One recomputation for all the nodes that saved a tensor, kept until the last has had it."""
-
-    def __init__(self, again: Replay) -> None:
-        self.again = again
-        self.users = self.served = 0
+    def __init__(self, fetch: Callable[[], Tensor], kernels: int = 0, users: int = 1) -> None:
+        self.fetch, self.kernels, self.users = fetch, kernels, users
+        self.served = 0
         self.value: Tensor | None = None
 
-    def pack(self, view: Tensor) -> tuple[Any, ...]:
-        self.users += 1
-        return view.shape, view.stride(), view.storage_offset()
-
-    def unpack(self, geometry: tuple[Any, ...]) -> Tensor:
-        value = self.value
-        if value is None:
-            with guard.plain_execution():
-                value = self.again()
+    def get(self) -> Tensor:
+        value = self.fetch() if self.value is None else self.value
         self.served += 1
         self.value = value if self.served % self.users else None
-        return value.as_strided(*geometry)
+        return value
+
+
+def _pack(since: int, outer: guard.Hooks | None, tensor: Tensor) -> _Saved:
+    if type(tensor) is Tensor and may_be_recomputed(tensor) and not _is_edited(tensor):
+        base = guard.base_of(tensor)
+        is_view = base.dtype == tensor.dtype and not tensor.is_neg()
+        if is_view and (source := _recomputation(base, since)):
+            source.users += 1
+            geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return _Saved(lambda: source.get().as_strided(*geometry), source.kernels)
+    if (node := tensor.grad_fn) and guard.age_of(node) == guard.next_sequence_nr() - 1:
+        tensor = tensor.detach()  # An output would keep its own node alive.
+    saved = _held(tensor) if outer is None else _Saved(partial(outer[1], outer[0](tensor)))
+    if _is_vector(tensor):
+        saved.vector = tensor.detach()
+    return saved
+
+
+def _is_edited(tensor: Tensor) -> bool:
+    fresh = getattr(guard.base_of(tensor).grad_fn, "version_left", 0)
+    return guard.version(tensor) != fresh or tensor.untyped_storage() in _exposed
+
+
+def _is_vector(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested
+    return is_plain and _LONGEST_VECTOR >= tensor.numel() == max(tensor.shape, default=1)
+
+
+def _held(tensor: Tensor) -> _Saved:
+    """The tensor itself, with the check that autograd leaves out wherever there are hooks."""
+    kept = tensor if tensor.grad_fn is None else tensor.detach()
+    version = guard.version(kept)
+
+    def fetch() -> Tensor:
+        if guard.version(kept) != version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: it is at version {guard.version(kept)}, not {version}."
+            )
+        return kept
+
+    return _Saved(fetch)
+
+
+def _recomputation(tensor: Tensor, since: int) -> _Saved | None:
+    """The way to this output again, bit for bit, from what is saved anyway."""
+    node: Any = tensor.grad_fn
+    if work := work_of(node):  # An output that its own node saves costs nothing more.
+        return None if work[0].reads == "output" else _output_of(node, since)
+    # Autocast gives each matrix product a rounded copy of its own.
+    source = _output_of(node.next_functions[0][0], since) if node.name() == _CAST else None
+    if source is None:
+        return None
+    source.users += 1
+    layout: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+    allocate = partial(torch.empty_strided, tensor.shape, tensor.stride(), **layout)
+    return _Saved(lambda: allocate().copy_(source.get().detach()), source.kernels, users=0)
+
+
+def _output_of(node: Any, since: int) -> _Saved | None:
+    """All who need a node's output share one recomputation."""
+    if node is None or guard.age_of(node) < since or "nonlin edited" in node.metadata:
+        return None
+    known = node.metadata.get("nonlin output")
+    output = (known and known()) or _new_output_of(node, since)
+    if output is not None:
+        node.metadata["nonlin output"] = weakref.ref(output)
+    return output
+
+
+def _new_output_of(node: Any, since: int) -> _Saved | None:
+    work = work_of(node)
+    if work is None:  # torch's relu and softmax save their results.
+        slot = guard.saved_result(node)
+        return slot and _repeated(lambda saved: saved[0], [_in_slot(slot)])
+    call, numbers = work
+    if not call.can_repeat:
+        return None
+    parts = [_in_slot(slot) for slot in guard.saved_slots(node)]
+    if call.reads == "output":
+        return _repeated(lambda saved: saved[0], parts[:1])
+    if call.reads == "nothing":
+        parts.insert(0, _output_of(node.next_functions[0][0], since))
+
+    def repeat(saved: list[Tensor]) -> Tensor:
+        stand_in, *others = saved
+        values = call.values(others if call.reads == "nothing" else saved, numbers, stand_in)
+        return call.operation.plan(values)(*split(values))[0]
+
+    return _repeated(repeat, parts)
+
+
+def _in_slot(slot: Any) -> _Saved | None:
+    """None where someone else's hooks have it, since they may give it out only once."""
+    content: Any = slot.data
+    if not isinstance(content, _Saved):
+        if guard.has_hooks(slot) or content is None:
+            return None
+        vector = content if _is_vector(content) else None
+        content = _held(content)
+        content.users, content.vector = 0, vector
+    if content.vector is None:
+        return content
+    # FSDP frees a weight's memory from the end of its layer's forward until its backward.
+    if not content.vector.untyped_storage().data_ptr():
+        return None
+    copy = content.vector.detach().clone()
+    return _Saved(lambda: copy, users=0)
+
+
+def _repeated(compute: Callable[[list[Tensor]], Tensor], parts: list[Any]) -> _Saved | None:
+    if None in parts or (kernels := max(part.kernels for part in parts)) >= _LONGEST_CHAIN:
+        return None
+    for part in parts:
+        part.users += 1
+
+    def fetch() -> Tensor:
+        saved = [part.get() for part in parts]
+        with guard.plain_execution():
+            return compute([each.detach() for each in saved])
+
+    return _Saved(fetch, kernels + 1, users=0)

@@ -1,5 +1,6 @@
 """Operations that reduce along the last dimension: a formula, and its gradients as stated."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,8 +10,11 @@ import torch
 from torch import Tensor
 
 from nonlin.formula import Formula
-from nonlin.formula.graph import Node
+from nonlin.formula.calculus import derivative
+from nonlin.formula.graph import Node, substitute, walk
+from nonlin.formula.primitives import plus, times
 from nonlin.kernels.launcher import Plan, plan_for
+from nonlin.kernels.plain import evaluate
 from nonlin.ops.calls import Call, Gradients, Reads
 from nonlin.ops.shortcuts import Ready
 
@@ -59,6 +63,39 @@ class RowOperation:
             outputs = [self.gradients[index] for index in targets] or [self.value]
             self._formulas[wanted] = Formula(variables, outputs, targets)
         return self._formulas[wanted]
+
+
+def derived(variables: Sequence[Node], value: Node, dtype: torch.dtype) -> RowOperation:
+    """The operation of a graph with row sums, whose gradients follow from the chain rule."""
+    sums = [node for node in walk([value]) if node.op == "row_sum"]
+    names = {node: Node("parameter", value=f"sum {index}") for index, node in enumerate(sums)}
+    meanings = {name: node for node, name in names.items()}
+    # Each part of the graph, with the sums in it as variables, and the gradient that it gets.
+    parts = [(INCOMING, _cut_at(names, value))]
+
+    def gradient(variable: Node) -> Node:
+        terms = [times(outer, derivative(part, variable)) for outer, part in parts]
+        return substitute(functools.reduce(plus, terms), meanings)
+
+    for node in reversed(sums):
+        parts.append((row_sum(gradient(names[node])), _cut_at(names, node.args[0])))
+    formula = Formula([*variables, COUNT], [value])
+
+    def in_torch(*values: Any) -> Tensor:
+        return evaluate(formula.key, [*values, float(values[0].shape[-1])], dtype)
+
+    gradients = tuple(map(gradient, variables))
+    return RowOperation(tuple(variables), value, gradients, "input", by_autograd(in_torch))
+
+
+def _cut_at(names: dict[Node, Node], root: Node) -> Node:
+    found: dict[Node, Node] = {}
+    for node in walk([root], stop=names.__contains__):
+        if node in names:
+            found[node] = names[node]
+        else:
+            found[node] = Node(node.op, *[found[arg] for arg in node.args], value=node.value)
+    return found[root]
 
 
 def prepare_rowwise(operation: RowOperation, dtype: torch.dtype, *values: Any) -> Ready:

@@ -9,12 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
+from torch.overrides import handle_torch_function
 
 from nonlin.formula import Formula
 from nonlin.kernels.operands import Numbers, Tensors
-from nonlin.ops.guard import is_traced, recogniser
+from nonlin.ops.guard import function_modes, is_traced, recogniser
 from nonlin.ops.observing import OBSERVERS
+
+# The `TorchFunctionMode`s, of any thread, that get nonlin's calls as they get torch's.
+OPEN_MODES: set[object] = set()
 
 _SETTINGS = frozenset({type(None), bool, int, str, tuple, torch.Size, torch.dtype, Formula})
 _NOTHING: dict[str, Any] = {}
@@ -46,7 +51,16 @@ class Shortcuts:
         self._prepare = prepare
         self._known: dict[tuple[object, ...], tuple[tuple[Any, Any, Numbers], ...]] = {}
 
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self.call(arguments, named)
+
     def call(self, arguments: tuple[Any, ...], named: dict[str, Any] = _NOTHING) -> Any:
+        if (
+            not is_dynamo_compiling()
+            and OPEN_MODES
+            and any(mode in OPEN_MODES for mode in function_modes())
+        ):
+            return handle_torch_function(self, (), *arguments, **named)
         if OBSERVERS or is_traced():
             return finished(self._prepare(*arguments, **named))
         key: tuple[object, ...] = tuple(named) if named else ()

@@ -70,6 +70,7 @@ class Hidden:
     values: tuple[Any, ...]
     is_gated: bool = False
     rate: float = 0.0
+    seeds: Sequence[float] = ()
 
     def times(self, input: Tensor, up: Weights) -> "Hidden | None":
         """These values times another projection, which is computed only where they are active."""
@@ -80,9 +81,9 @@ class Hidden:
         values = *self.values, to_entries(self.pattern, None, _as_matrix(input), *up)
         return replace(self, formula=self.formula.gated(), values=values, is_gated=True)
 
-    def dropped(self, rate: float) -> "Hidden | None":
-        """These values under the mask that `nonlin.dropout` would give the dense ones."""
-        return None if self.rate or not 0 <= rate < 1 else replace(self, rate=float(rate))
+    def dropped(self, rate: float, seeds: Sequence[float] = ()) -> "Hidden":
+        """These values under the mask that the dense ones get from these seeds, or new ones."""
+        return replace(self, rate=rate, seeds=seeds)
 
     def projected(self, down: Weights) -> Tensor | None:
         features = len(down.weight)
@@ -90,7 +91,7 @@ class Hidden:
             return None
         formula, values = self.formula, self.values
         if self.rate:
-            seeds = noise.draw_seeds(values[0])
+            seeds = self.seeds or noise.draw_seeds(values[0])
             formula = _with_noise_given(noise.dropped(formula))
             values += self.rate, *seeds, kernels.noise_at(self.pattern, seeds)
         output = from_entries(self.pattern, pointwise(formula, *values), *down)

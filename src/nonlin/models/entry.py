@@ -1,0 +1,192 @@
+"""How a call of an accelerated module enters the mode.
+
+The module keeps its class and gets one attribute. The class gets a `_call_impl`, the method that
+runs a module's hooks and forward, which for an instance without that attribute is torch's own.
+Hooks would not do: they turn off torch's fast paths, and miss a KeyboardInterrupt. Nor would a
+`forward` on the instance, which shallow copies share.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from nonlin.models import blind_spots, internals, thresholds
+from nonlin.models.internals import call_module, compile_callback, never_compiled
+from nonlin.models.mode import FusionMode, current_mode
+from nonlin.models.source import may_drop
+from nonlin.ops import guard
+from nonlin.ops.shortcuts import OPEN_MODES
+
+_ATTRIBUTE = "_nonlin_settings"
+# In inference these have one fused operation of torch's, which any mode would turn off.
+_WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
+class Settings:
+    """What `accelerate` leaves on a module. The sizes decide only whether following calls pays."""
+
+    def __init__(self, cls: type[nn.Module], dropout: bool) -> None:
+        self.cls, self.dropout = cls, dropout
+        # How many are looking at every activation, as `diagnose` does, in a forward pass alone.
+        self.observers = 0
+        # Its usual hidden width, and the least hidden size in inference and in training.
+        self.width, self.least = 0, (0, 0)
+        if cls is not nn.Module:
+            cls._call_impl = _call_impl  # type: ignore[method-assign, assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Saved models refer to this class by name. FSDP's and fx's classes cannot be saved."""
+        return Settings, (next(filter(_is_importable, self.cls.__mro__)), self.dropout)
+
+    def __deepcopy__(self, memo: Any) -> "Settings":
+        return Settings(self.cls, self.dropout)
+
+    def measure(self, module: nn.Module) -> None:
+        layers = [each for each in module.modules() if not isinstance(each, nn.Embedding)]
+        weights = [each for layer in layers for each in layer.parameters(recurse=False)]
+        widths = [max(w.shape) for w in weights if not nn.parameter.is_lazy(w) and w.ndim > 1]
+        self.width = sorted(widths or [1])[len(widths) * 3 // 4]  # An output head is no guide.
+        self.least = thresholds.INFERENCE, thresholds.TRAINING
+        if not widths:  # An activation, a norm or dropout makes few calls that do not gain.
+            self.least = (thresholds.DROPOUT if may_drop(module) else thresholds.TRAINING,) * 2
+
+
+def install(module: nn.Module, dropout: bool) -> None:
+    vars(module)[_ATTRIBUTE] = Settings(type(module), dropout)
+
+
+def uninstall(module: nn.Module) -> None:
+    vars(module).pop(_ATTRIBUTE, None)
+
+
+def settings_of(module: nn.Module) -> Settings | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+@contextmanager
+def observed(model: nn.Module) -> Iterator[None]:
+    """An observer makes values real in a checkpoint's first run, so the second has to as well."""
+    found = [each for each in map(settings_of, model.modules()) if each is not None]
+    for settings in found:
+        settings.observers += 1
+    try:
+        yield
+    finally:
+        for settings in found:
+            settings.observers -= 1
+
+
+@never_compiled(with_callees=False)
+def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or (settings := self.__dict__.get(_ATTRIBUTE)) is None:
+        return call_module(self, *args, **kwargs)
+    x = args[0] if args else next(iter(kwargs.values()), None)
+    # `_is_large`, as far as it has to go for one token or a tiny model. A function call would show.
+    if not OPEN_MODES and type(x) is Tensor and x.ndim > 1 and not x.is_nested:
+        count, least = torch.numel(x), settings.least[1]
+        if count < least and count * settings.width < least * (
+            x.size(-1) if x.is_floating_point() else 1
+        ):
+            return call_module(self, *args, **kwargs)
+    scope = _scope_for(self, settings, args, kwargs, compile_callback() is not None)
+    if scope is None:
+        return call_module(self, *args, **kwargs)
+    with scope:
+        return scope.finish([call_module(self, *args, **kwargs)])
+
+
+class Scope:
+    """For one call, `inner` takes the place of `outer`. Either may be None."""
+
+    def __init__(self, outer: FusionMode | None, inner: FusionMode | None) -> None:
+        self.outer, self.inner = outer, inner
+
+    @never_compiled(with_callees=True)
+    def __enter__(self) -> None:
+        blind_spots.cover()
+        if self.outer is not None:
+            self.outer.flush()
+        if self.inner is not None:
+            OPEN_MODES.add(self.inner)
+        internals.replace_mode(self.outer, self.inner)
+
+    @never_compiled(with_callees=True)
+    def finish(self, output: list[Any]) -> Any:
+        """Compute the output. If a checkpoint stops that, no caller's frame still holds it."""
+        if self.inner is not None:
+            self.inner.flush()
+        return output[0]
+
+    @never_compiled(with_callees=True)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        internals.replace_mode(self.inner, self.outer)
+        if self.inner is not None:
+            OPEN_MODES.discard(self.inner)
+            if error is not None:
+                self.inner.abandon(error)
+
+
+@never_compiled(with_callees=True)
+def _scope_for(
+    module: nn.Module, settings: Settings, args: Any, kwargs: dict[str, Any], is_compiled: bool
+) -> Scope | None:
+    """None if the call can go on under the mode that there is, or under none."""
+    outer = current_mode()
+    without = None if outer is None else Scope(outer, None)
+    if is_compiled or (isinstance(module, _WITH_FAST_PATH) and _only_infers(module, args)):
+        return without
+    if outer is not None and outer.dropout == settings.dropout and outer.is_active:
+        return None
+    # From here on the outer mode must not matter, since a checkpoint's second run has none.
+    if not settings.width:
+        settings.measure(module)
+    with internals.without_torch_function():
+        if not _is_large(_main_input(args, kwargs), settings):
+            return without
+    if not guard.uses_kernel() or any(map(_checkpoints, module._forward_pre_hooks.values())):
+        return without
+    if outer is not None:
+        outer.flush()  # Its results have to be older than the new mode.
+    defers = not (settings.observers and guard.saved_tensor_hooks())
+    return Scope(outer, FusionMode(settings.dropout, defers))
+
+
+def _main_input(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The first batch among the arguments. A mask or a cache may be large when it is not."""
+    given = [*args, *[v for name, v in kwargs.items() if "mask" not in name]]
+    if given and isinstance(given[0], dict | list | tuple):
+        given = [*(given[0].values() if isinstance(given[0], dict) else given[0])]
+    tensors = [each for each in given if isinstance(each, Tensor) and not each.is_nested]
+    return next((each for each in tensors if each.ndim > 1), tensors[0] if tensors else None)
+
+
+def _is_large(x: Tensor | None, settings: Settings) -> bool:
+    """Whether the input, or a hidden tensor with as many rows, is worth following."""
+    if x is None or not (count := torch.numel(x)) or not (x.is_cpu or x.is_cuda):
+        return False
+    rows = count // x.shape[-1] if x.is_floating_point() and x.ndim else count
+    least = settings.least[torch.is_grad_enabled() or internals.is_inside_function()]
+    return max(count, rows * settings.width) >= thresholds.on(x.is_cpu, least)
+
+
+def _only_infers(module: nn.Module, args: Any) -> bool:
+    if module.training or not torch.is_grad_enabled():
+        return not module.training
+    return not any(getattr(each, "requires_grad", False) for each in (*args, *module.parameters()))
+
+
+def _checkpoints(hook: Callable[..., Any]) -> bool:
+    """torch's composable checkpoint begins in a hook, which its second run leaves out."""
+    return "checkpoint" in (getattr(hook, "__module__", None) or "")
+
+
+def _is_importable(cls: type) -> bool:
+    found: Any = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is cls

@@ -1,0 +1,122 @@
+"""The private names of torch's that following a forward pass needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import _C, Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import checkpoint
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
+
+from nonlin.ops import guard
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_eval_frame: Any = _C._dynamo.eval_frame
+_autograd: Any = _C._autograd
+
+# Not None while a function that `torch.compile` has wrapped is running.
+compile_callback = _eval_frame.get_eval_frame_callback
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+allows_saved_tensor_hooks = _autograd._saved_tensors_hooks_is_enabled
+without_torch_function = _C.DisableTorchFunction
+with_torch_function = _C._EnableTorchFunction
+without_subclasses = _C.DisableTorchFunctionSubclass
+# Takes a class, a shape, strides, a dtype and a device, and allocates no memory.
+wrapper_tensor = Tensor._make_wrapper_subclass
+# Each of two Python objects gets the other's data and autograd history.
+swap_contents = _C._swap_tensor_impl
+# What calling a module runs: its hooks and its forward.
+call_module = torch.nn.Module._call_impl
+
+
+def is_inside_function() -> bool:
+    """Whether this is the forward of an `autograd.Function`, such as a reentrant checkpoint."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def never_compiled(with_callees: bool) -> Callable[[Function], Function]:
+    """A decorator: `torch.compile` starts no graph in this function."""
+    skip, usual = _eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT
+    strategy = _eval_frame._FrameExecStrategy(skip, skip if with_callees else usual)
+
+    def mark(function: Function) -> Function:
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+def replace_mode(old: object, new: object) -> None:
+    """Either may be None. `new` sees a call last, after the user's modes have had their say."""
+    count = _C._len_torch_function_stack()
+    modes = [_C._pop_torch_function_stack() for _ in range(count)][::-1]
+    modes = [mode for mode in modes if mode is not old]
+    if new is not None:  # torch.device insists on the bottom of the stack.
+        modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes[:1]), new)
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def intercept_functions(intercept: Callable[..., Any]) -> None:
+    """Send each `autograd.Function` through `intercept(apply, args, kwargs)`. No mode sees them."""
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return intercept(super(_SingleLevelFunction, cls).apply, args, kwargs)
+
+    never_compiled(with_callees=False)(apply)
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+
+
+def before_checkpoint_inputs(callback: Callable[[], None]) -> None:
+    """No mode sees a checkpoint save its inputs. In older versions of torch, a Function does it."""
+    if save := getattr(checkpoint, "_make_saved_tensor", None):
+
+        def after_callback(*args: Any, **kwargs: Any) -> Any:
+            callback()
+            return save(*args, **kwargs)
+
+        vars(checkpoint)["_make_saved_tensor"] = after_callback
+
+
+def before_compiled_code(callback: Callable[[], None]) -> None:
+    """Call this whenever a function that `torch.compile` has wrapped is entered."""
+    from torch._dynamo import eval_frame
+
+    choose = eval_frame._callback_from_stance
+
+    def after_callback(compiler: Any) -> Any:
+        if compiler is not None:
+            callback()
+        return choose(compiler)
+
+    vars(eval_frame)["_callback_from_stance"] = never_compiled(with_callees=True)(after_callback)
+
+
+@contextmanager
+def only_saved_tensor_hooks(hooks: guard.Hooks | None) -> Iterator[None]:
+    """For the body, these take the place of all that are active."""
+    hidden = []
+    while top := guard.saved_tensor_hooks():
+        hidden.append(top)
+        _autograd._pop_saved_tensors_default_hooks()
+    if hooks:
+        _autograd._push_saved_tensors_default_hooks(*hooks)
+    try:
+        yield
+    finally:
+        if hooks:
+            _autograd._pop_saved_tensors_default_hooks()
+        for each in reversed(hidden):
+            _autograd._push_saved_tensors_default_hooks(*each)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """No dispatch mode or `torch.func` transform sees the body."""
+    with _disable_current_modes(), temporarily_clear_interpreter_stack():
+        yield

@@ -1,0 +1,99 @@
+"""What follows from the structure of some deferred calls: their formula, and what they save."""
+
+import itertools
+from typing import NamedTuple
+
+from nonlin.formula import Formula
+from nonlin.formula.formula import UP, X
+from nonlin.formula.graph import Node, substitute
+from nonlin.formula.rewrites import stabilise
+from nonlin.models.deferred import Expr, identity, kind_of
+from nonlin.models.operators import argument
+
+# The index of a call, and of one of its arguments.
+Place = tuple[int, int]
+
+
+class Use(NamedTuple):
+    """How the calls use one of their leaves."""
+
+    times: int
+    # False if only a mask depends on it. torch then gives it no gradient, not one of zeros.
+    has_gradient: bool
+    # Whether the kernel saves it for backward, and torch would not.
+    is_newly_saved: bool
+
+
+class Pattern:
+    """The `formula` of the `leaves`, of which the first `inputs` are large, and the `numbers`."""
+
+    def __init__(self, calls: list[Expr]) -> None:
+        root, result = calls[-1], calls[-1].meta.result
+        places = [(i, index) for i, call in enumerate(calls) for index in call.meta.variables]
+        given = {place: calls[place[0]].arguments[place[1]] for place in places}
+        self.numbers = [place for place in places if isinstance(given[place], int | float)]
+        first = {identity(given[p]): p for p in reversed(places) if p not in self.numbers}
+        leaves = sorted(first[key] for key in first.keys() - set(map(id, calls)))
+        self.leaves = sorted(leaves, key=lambda place: kind_of(given[place]).shape != result.shape)
+        kinds = [kind_of(given[place]) for place in self.leaves]
+        self.inputs = sum(kind.shape == result.shape for kind in kinds)
+        self.formula = self._formula(calls)
+
+        self.needs_grad = result.requires_grad and root.state.grad_enabled
+        saves_inputs = self.needs_grad and (
+            self.formula.reduces
+            or self.inputs > 1
+            or self.formula.backward_reads != "nothing"
+            or kinds[0].dtype != result.dtype
+            or any(kind.requires_grad for kind in kinds[1:])
+        )
+        saved = _saved_by_torch(calls)
+        ours = saves_inputs * sum(kind.dtype.itemsize for kind in kinds[: self.inputs])
+        self.holds_more = ours > sum(saved.values()) + sum(c.meta.saves_bytes for c in calls)
+        self.reads_masks = not all(kind.dtype.is_floating_point for kind in kinds)
+        # One operation that torch runs as fast as memory allows.
+        self.is_cheap = len(calls) == 1 and not (root.meta.is_costly or self.formula.reduces)
+        self.gain = f"fuses {len(calls)} operations" if calls[1:] else "a faster kernel"
+
+        # In place, a kernel saves a copy of its input anyway.
+        is_saved = [saves_inputs and not root.writes, *[self.needs_grad] * len(kinds)]
+        operands = [identity(each) for call in calls for each in call.operands]
+        keys, differentiable = [identity(given[p]) for p in self.leaves], _differentiable(calls)
+        self.uses = [
+            Use(operands.count(key), key in differentiable, saves and key not in saved)
+            for key, saves in zip(keys, is_saved, strict=False)
+        ]
+
+    def _formula(self, calls: list[Expr]) -> Formula:
+        parameters = (Node("parameter", value=f"p{index}") for index in itertools.count())
+        places = [*self.leaves, *self.numbers]
+        variables = dict(zip(places, itertools.chain([X, UP][: self.inputs], parameters)))  # noqa: B905
+        nodes = {
+            identity(calls[i].arguments[index]): variables[i, index] for i, index in self.leaves
+        }
+        for i, call in enumerate(calls):
+            given = {
+                argument(index): variables[i, index]
+                if (i, index) in variables
+                else nodes[identity(call.arguments[index])]
+                for index in call.meta.variables
+            }
+            assert call.meta.node is not None
+            nodes[id(call)] = substitute(call.meta.node, given)
+        return Formula(variables.values(), [stabilise(nodes[id(calls[-1])])])
+
+
+def _saved_by_torch(calls: list[Expr]) -> dict[int, int]:
+    """Each with its bytes for an element of the result. That itself the next layer saves anyway."""
+    saved = [call.arguments[index] for call in calls for index in call.meta.saves]
+    saved += [call for call in calls[:-1] if call.meta.saves_output]
+    shape = calls[-1].meta.result.shape
+    return {identity(e): kind_of(e).dtype.itemsize * (kind_of(e).shape == shape) for e in saved}
+
+
+def _differentiable(calls: list[Expr]) -> set[int]:
+    found = {id(calls[-1])}
+    for call in reversed(calls):
+        if id(call) in found and call.meta.result.requires_grad:
+            found.update(map(identity, call.operands))
+    return found

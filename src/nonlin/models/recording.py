@@ -1,0 +1,55 @@
+"""Noting, for a report, which kernels run and in which module."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+RECORDER: ContextVar["Recorder | None"] = ContextVar("nonlin recorder", default=None)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        # For each module's path and each formula's name, why its kernel gains.
+        self.kernels: dict[tuple[str, str], str] = {}
+        # The modules that had a share in a kernel.
+        self.fused: set[str] = set()
+        # For each module that ran, the dtype and size of its first input, if that was a tensor.
+        self.inputs: dict[str, tuple[torch.dtype, int] | None] = {}
+        self._running = [""]
+
+    @property
+    def path(self) -> str:
+        return self._running[-1]
+
+    def add(self, paths: Sequence[str], name: str, reason: str) -> None:
+        """A kernel counts for the smallest module that made all its calls, or else for this one."""
+        paths = paths or [self.path]
+        steps = zip(*[path.split(".") for path in paths], strict=False)
+        common = ".".join(names[0] for names in takewhile(lambda s: len(set(s)) == 1, steps))
+        self.kernels[common, name] = reason
+        self.fused.update(paths)
+
+    @contextmanager
+    def following(self, model: nn.Module) -> Iterator[None]:
+        paths = {module: path for path, module in model.named_modules()}
+
+        def enter(module: nn.Module, args: Any) -> None:
+            self._running.append(paths[module])
+            x = args[0] if args and isinstance(args[0], Tensor) else None
+            self.inputs[self.path] = None if x is None else (x.dtype, x.numel())
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            self._running.pop()
+
+        with ExitStack() as undo:
+            for module in paths:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    undo.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                    undo.enter_context(module.register_forward_hook(leave, always_call=True))
+            undo.callback(RECORDER.reset, RECORDER.set(self))
+            yield

@@ -1,0 +1,32 @@
+"""What `accelerate` does with the calls that it follows. Each rule has a file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonlin.activations.random import dropouts
+from nonlin.models.deferred import Expr
+from nonlin.models.rules import attention, dropout, formula, norm, sparse, synonyms
+
+# When a deferred result is needed, these are tried in order. Each gives the result from a kernel,
+# or None. If all give None, the call runs as it was written, on operands computed the same way.
+FUSIONS: tuple[Callable[[Expr], Tensor | None], ...] = (
+    sparse.fuse,
+    dropout.fuse,
+    norm.fuse,
+    formula.fuse,
+)
+
+# These get the mode and a call's arguments as it is made. Each gives the result, or None.
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    F.dropout: dropout.replace,
+    torch.dropout: dropout.replace_builtin,
+    dropouts: dropout.replace_own,
+    F.scaled_dot_product_attention: attention.replace,
+    Tensor.type_as: synonyms.type_as,
+    torch.var_mean: synonyms.var_mean,
+    torch.prelu: synonyms.prelu,
+}

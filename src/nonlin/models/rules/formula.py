@@ -1,0 +1,63 @@
+"""Any formula of one large tensor, a gate of two, or a norm however it is written: one kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from nonlin.formula import Formula
+from nonlin.kernels.outputs import Output
+from nonlin.models.deferred import Expr
+from nonlin.models.naming import name_with_values
+from nonlin.models.subgraph import Subgraph, largest_subgraph
+from nonlin.ops import pointwise, uses_kernel
+from nonlin.ops.calls import Call
+from nonlin.ops.elementwise import Pointwise
+from nonlin.ops.recompute import may_be_recomputed
+from nonlin.ops.rowwise import derived, prepare_rowwise
+from nonlin.ops.shortcuts import finished
+
+
+def fuse(expr: Expr) -> Tensor | None:
+    graph = largest_subgraph(expr) if expr.meta.has_kernel else None
+    if graph is None or not fits(graph) or (graph.pattern.is_cheap and not _is_late_gate(graph)):
+        return None
+    return run(graph, graph.pattern.formula, ())
+
+
+def fits(graph: Subgraph) -> bool:
+    """Whether a kernel can write the result that torch would give, and holds no more for it."""
+    root, pattern = graph.calls[-1], graph.pattern
+    if pattern.formula.reduces and (root.writes or not root.meta.result.is_contiguous):
+        return False
+    if root.writes and graph.leaves[0] is not root.arguments[0]:
+        return False
+    tensors = [each for each in graph.leaves if type(each) is not Expr]
+    return not (pattern.reads_masks or pattern.holds_more) and uses_kernel(*tensors)
+
+
+def _is_late_gate(graph: Subgraph) -> bool:
+    """The product of an activation that had to be computed alone can still be recomputed."""
+    if graph.pattern.inputs < 2 or not graph.pattern.needs_grad:
+        return False
+    return any(may_be_recomputed(e.compute() if isinstance(e, Expr) else e) for e in graph.leaves)
+
+
+def run(graph: Subgraph, formula: Formula, more: Sequence[Any]) -> Tensor:
+    """The graph's formula, or one with `more` values, with torch's dtype and strides."""
+    root, own = graph.calls[-1], graph.values()
+    if calls := [call for call in graph.calls if not call.meta.is_random]:
+        root.owner.note(
+            calls, lambda: name_with_values(graph.pattern.formula, own), graph.pattern.gain
+        )
+    dtype, shape, strides, _, device = root.meta.result
+    values = [*own, *more]
+    with root.owner.saving(values, is_kernel=root.state.hooks is not None):
+        if formula.reduces:
+            if (key := ("rows", dtype)) not in formula.cache:
+                formula.cache[key] = derived(formula.variables, formula.body, dtype)
+            return finished(prepare_rowwise(formula.cache[key], dtype, *values))
+        if root.writes:
+            return pointwise(formula, *values, inplace=True)
+        output = Output(shape, strides, dtype, device)
+        return finished(Call.ready(Pointwise(formula, output=output), values))

@@ -1,0 +1,23 @@
+"""torch's LayerNorm by itself: nonlin's own kernel, which needs fewer sweeps than a derived one."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonlin.activations.norms import layer_norm
+from nonlin.models.deferred import Expr
+from nonlin.models.operators import call_with
+from nonlin.models.subgraph import largest_subgraph
+
+
+def fuse(expr: Expr) -> Tensor | None:
+    if expr.func not in (F.layer_norm, torch.layer_norm) or not expr.meta.has_kernel:
+        return None
+    # After a cast, one kernel for both saves the narrower tensor.
+    graph = largest_subgraph(expr) if expr.depth > 1 else None
+    if graph is not None and any(call.meta.is_cast for call in graph.calls):
+        return None
+    expr.owner.note([expr], lambda: "layer_norm", "its output is recomputed in backward")
+    values = expr.values()
+    with expr.owner.saving(values, is_kernel=expr.state.hooks is not None):
+        return call_with(layer_norm, values, expr.names)

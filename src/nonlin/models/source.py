@@ -1,0 +1,52 @@
+"""What a module's code seems to call. It informs reports and thresholds, and never a result."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+
+from torch import nn
+
+_DROPOUTS = frozenset({"dropout", "dropout_p"})
+_MOST_FUNCTIONS = 64
+
+
+@functools.lru_cache(maxsize=1024)
+def words_in_forward(cls: type, with_helpers: bool = False) -> frozenset[str]:
+    """The names and keywords in a class's forward, and in the methods that it mentions.
+
+    Helpers are the global functions that those mention.
+    """
+    words: set[str] = set()
+    functions = [inspect.getattr_static(cls, "forward", None)]
+    for each in functions:
+        function = inspect.unwrap(each) if isinstance(each, FunctionType) else None
+        if isinstance(function, FunctionType) and len(functions) < _MOST_FUNCTIONS:
+            words.update(names := list(_in_code(function.__code__)))
+            found = [inspect.getattr_static(cls, name, None) for name in names]
+            found += [function.__globals__.get(name) for name in names if with_helpers]
+            functions += [f for f in found if isinstance(f, FunctionType) and f not in functions]
+    return frozenset(words)
+
+
+def _in_code(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, tuple):
+            yield from (word for word in constant if isinstance(word, str))
+        elif isinstance(constant, CodeType):
+            yield from _in_code(constant)
+
+
+def may_drop(module: nn.Module) -> bool:
+    """Whether its own code may apply dropout. In doubt, it may."""
+    if isinstance(module, nn.Dropout):
+        return 0 < module.p < 1
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):  # Theirs is out of a mode's sight.
+        return False
+    cls: type = type(module)
+    words = words_in_forward(cls, with_helpers=True)
+    if words.isdisjoint(_DROPOUTS - module._modules.keys()):
+        return False
+    rates = [v for name, v in vars(module).items() if "drop" in name and isinstance(v, int | float)]
+    return not rates or any(rates)

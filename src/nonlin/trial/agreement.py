@@ -1,0 +1,98 @@
+"""Whether two models give the same outputs and gradients."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nonlin.workloads.runner import Runner
+
+# Rounding moves a float32 model's outputs by about 1e-6. A gradient also jumps wherever rounding
+# carries a unit across a kink.
+_TOLERANCES = {"outputs": 1e-4, "gradients": 5e-3}
+# In 16 bits, the accelerated model may be this many times as far from float32 as the original is:
+# in all tensors together, and in any one.
+_MARGIN, _MARGIN_FOR_ONE = 1.5, 3
+
+Results = dict[str, list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """A relative Euclidean distance: from the original, or in 16 bits from float32."""
+
+    difference: float
+    tolerance: float
+
+    @property
+    def holds(self) -> bool:
+        return self.difference <= self.tolerance
+
+
+def results_of(runner: Runner) -> Results:
+    """Outputs, with and without autograd, and gradients: in evaluation mode, from a fixed seed."""
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        inferred = runner.infer()
+        outputs = runner.forward(training=False)
+        gradients = runner.backward(outputs)
+    if not outputs:
+        raise ValueError("it returns no floating-point tensor to compare")
+    return {"outputs": inferred + [output.detach() for output in outputs], "gradients": gradients}
+
+
+def float32_results_of(runner: Runner) -> Results:
+    return results_of(Runner(copy.deepcopy(runner.model).float(), runner.inputs.map(Tensor.float)))
+
+
+def compare(results: Results, original: Results, exact: Results | None) -> dict[str, Agreement]:
+    """The agreement of the outputs and, if there are any, of the gradients.
+
+    Two 16-bit runs differ by their rounding, so each is judged against the `exact` float32 one.
+    """
+    found = {}
+    for name, tolerance in _TOLERANCES.items():
+        if exact is None and (original[name] or results[name]):
+            found[name] = Agreement(max(_differences(results[name], original[name])), tolerance)
+        elif exact is not None and (exact[name] or results[name]):
+            ours, theirs = (_differences(each[name], exact[name]) for each in (results, original))
+            found[name] = _as_close(ours, theirs, tolerance)
+    return found
+
+
+def _as_close(ours: list[float], theirs: list[float], tolerance: float) -> Agreement:
+    """That of all tensors together, unless a single one is too far."""
+    singles = [
+        Agreement(own, tolerance + _MARGIN_FOR_ONE * max(other, theirs[0]))
+        for own, other in zip(ours[1:], theirs[1:], strict=False)
+    ]
+    together = Agreement(ours[0], tolerance + _MARGIN * theirs[0])
+    return next((each for each in singles if not each.holds), together)
+
+
+def _differences(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
+    """Of all tensors together, and then of each. Where one is not finite, both must be equal."""
+    if [tensor.shape for tensor in results] != [tensor.shape for tensor in expected]:
+        return [math.inf]
+    errors, sizes = zip(*map(_norms, results, expected), strict=True)
+    # Some gradients are zero but for rounding, such as that of attention's key bias.
+    floor = max(1e-3 * max(sizes), 1e-30)
+    pairs = [(math.hypot(*errors), math.hypot(*sizes)), *zip(errors, sizes, strict=True)]
+    return [error / max(size, floor) for error, size in pairs]
+
+
+def _norms(result: Tensor, expected: Tensor) -> tuple[float, float]:
+    """The norm of the difference, and that of the expected tensor."""
+    result, expected = result.to_dense().float(), expected.to_dense().float()
+    error, size = torch.dist(result, expected).item(), expected.norm().item()
+    if math.isfinite(error + size):
+        return error, size
+    finite = expected.isfinite()
+    same_elsewhere = torch.allclose(result[~finite], expected[~finite], equal_nan=True)
+    if not same_elsewhere or not result[finite].isfinite().all():
+        return math.inf, 0.0
+    result, expected = result[finite].double(), expected[finite].double()
+    return torch.dist(result, expected).item(), expected.norm().item()
