@@ -18,6 +18,14 @@ def plain():
 def with_inputs():
     return nn.GELU(), torch.randn(3, 5)
 
+class WithLoss(nn.Sequential):
+    def forward(self, x, target):
+        logits = super().forward(x)
+        return {"loss": nn.functional.cross_entropy(logits, target), "logits": logits}
+
+def with_loss():
+    return WithLoss(*plain()), (torch.randn(64, 8), torch.randint(8, (64,)))
+
 def broken():
     raise KeyError("no such layer")
 
@@ -59,6 +67,48 @@ def test_a_local_folder(tmp_path, dtype):
     assert after < 0.7 * before
 
 
+@pytest.fixture
+def language_model(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    config = GPT2Config(n_embd=256, n_layer=3, n_head=2, vocab_size=2000)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_each_option_changes_the_step_that_is_measured(language_model):
+    def peak(*options):
+        report = json.loads(accelerate(language_model, "--tokens", 128, "--json", *options).stdout)
+        assert report["agrees"] and report["kernels_checked"]
+        assert report["has_loss"] == ("loss" in report["agreement"]) == ("--no-head" not in options)
+        return report["before"]["training_peak_bytes"]
+
+    plain, lora = peak(), peak("--lora")
+    assert peak("--no-head") < plain and lora < plain
+    assert peak("--lora", "--checkpointing") < 0.6 * lora
+    assert peak("--lora", "--autocast") < lora
+
+
+def test_the_report_leads_with_the_verdict_and_says_what_it_leaves_out(language_model):
+    printed = " ".join(accelerate(language_model, "--memory", "1MiB").stdout.split())
+    assert printed.startswith(f"{language_model}: a training step peaks at ")
+    for words in ("causal language-model head", "leaves out the weights", "Not even one sample"):
+        assert words in printed
+    assert "No loss is included" in accelerate().stdout
+
+
+def test_a_file_anywhere_whose_model_returns_its_loss(tmp_path):
+    (tmp_path / "neighbour_of_random.py").write_text(FACTORIES)
+    (tmp_path / "random.py").write_text("from neighbour_of_random import with_loss")
+    result = accelerate(f"{tmp_path}/random.py:with_loss", "--json", "--memory", "1GiB")
+    report = json.loads(result.stdout)
+    assert report["agrees"] and report["has_loss"]
+    largest = report["capacity"]["largest_batch"]
+    assert 64 < largest["before"] < largest["after"]
+    assert hasattr(sys.modules["random"], "shuffle")
+
+
 def test_it_says_when_no_kernel_ran():
     printed = accelerate("--tokens", 2).stdout
     assert "No kernel ran in Transformer" in printed and "proves nothing" in printed
@@ -85,6 +135,11 @@ def test_a_factory_whose_printing_stays_out_of_the_json():
         (["factories:not_a_model"], "not int"),
         (["factories:plain", "--input-shape", "2,3"], "cannot run"),
         (["--input-shape", "big"], "8,3,224,224"),
+        (["missing.py:plain"], "no such file"),
+        (["--memory", "8"], "8GiB"),
+        (["--device", "gpu"], "cpu, cuda or cuda:N"),
+        (["--device", "cuda:99"], "no device cuda:99"),
+        (["--checkpointing"], "needs a transformers model"),
     ],
 )
 def test_a_model_that_cannot_be_loaded_gets_one_line(arguments, cause):

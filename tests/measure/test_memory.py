@@ -1,7 +1,13 @@
 import pytest
 import torch
 
-from nonlin.measure.memory import MemoryUse, allocated, format_bytes
+from nonlin.measure.memory import (
+    MemoryUse,
+    allocated,
+    allocated_in_phases,
+    format_bytes,
+    parse_bytes,
+)
 
 MIB = 2**20
 
@@ -47,3 +53,22 @@ def test_what_autograd_saves_is_held():
 )
 def test_format_bytes(count, text):
     assert format_bytes(count) == text
+
+
+def test_each_phase_has_its_own_peak():
+    def run(mark):
+        kept = mebibytes(1)
+        mebibytes(3)
+        mark()
+        del kept
+        mebibytes(2)
+
+    assert allocated_in_phases(run) == [MemoryUse(MIB, 4 * MIB), MemoryUse(0, 2 * MIB)]
+
+
+def test_parse_bytes():
+    texts = ("8GiB", "1.5 gb", "512MiB")
+    assert [parse_bytes(text) for text in texts] == [2**33, 1_500_000_000, 2**29]
+    for text in ("8", "8G", "0GiB", "-1GiB", "GiB"):
+        with pytest.raises(ValueError, match="looks like"):
+            parse_bytes(text)

@@ -8,9 +8,10 @@ import typer
 from rich.console import Console
 
 from nonlin.cli.output import HtmlOption, JsonOption, emit, fail, stdout_to_stderr
+from nonlin.measure.memory import parse_bytes
 from nonlin.trial.comparison import run_trial
-from nonlin.workloads.inputs import Sizes, parse_shape
-from nonlin.workloads.loading import load
+from nonlin.workloads.inputs import parse_shape
+from nonlin.workloads.training import LORA_RANK, Recipe, load_for_training
 
 
 class Dtype(StrEnum):
@@ -23,33 +24,67 @@ ModelArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="[MODEL]",
-        help="A hub name, a local folder or package.module:factory. "
-        "Without one, a small bundled transformer.",
+        help="A hub name, a model's or adapter's folder, file.py:function or "
+        "package.module:function. Without one, a small bundled transformer.",
     ),
 ]
 ShapeOption = Annotated[
     str | None,
     typer.Option(metavar="SHAPE", help="A floating-point input's whole shape: 8,3,224,224."),
 ]
+BatchOption = Annotated[
+    int | None, typer.Option(min=1, help="Samples in a batch. Default: fitted to the model.")
+]
+TokensOption = Annotated[
+    int | None, typer.Option(min=1, help="Tokens in a sample. Default: fitted to the model.")
+]
+MemoryOption = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Estimate the largest batch that fits, as in 8GiB."),
+]
+LoraOption = Annotated[
+    bool, typer.Option("--lora", help=f"Train LoRA of rank {LORA_RANK} on all linear layers.")
+]
+CheckpointingOption = Annotated[
+    bool, typer.Option("--checkpointing", help="Use gradient checkpointing.")
+]
+AutocastOption = Annotated[bool, typer.Option("--autocast", help="Use bfloat16 autocast.")]
 
 
 def accelerate(
     model: ModelArgument = None,
-    batch: Annotated[int, typer.Option(min=1, help="Samples in a batch.")] = Sizes.batch,
-    tokens: Annotated[int, typer.Option(min=1, help="Tokens in a sample.")] = Sizes.tokens,
+    batch: BatchOption = None,
+    tokens: TokensOption = None,
     input_shape: ShapeOption = None,
+    memory: MemoryOption = None,
+    lora: LoraOption = False,
+    checkpointing: CheckpointingOption = False,
+    autocast: AutocastOption = False,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     dtype: Annotated[Dtype, typer.Option(help="The dtype to load the model in.")] = Dtype.float32,
+    head: Annotated[bool, typer.Option(help="Include the model's output head and loss.")] = True,
     seconds: Annotated[float, typer.Option(min=0, help="The least time to spend timing.")] = 10.0,
     dropout: Annotated[bool, typer.Option(help="Replace dropout, and its random stream.")] = True,
     json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
-    """Make a model leaner and faster, check it, and measure it before and after."""
-    sizes = Sizes(batch, tokens, None if input_shape is None else parse_shape(input_shape))
+    """Make a model leaner and faster, check it, and measure a training step before and after."""
+    limit = None if memory is None else parse_bytes(memory)
+    recipe = Recipe(
+        batch=batch,
+        tokens=tokens,
+        shape=None if input_shape is None else parse_shape(input_shape),
+        dtype=getattr(torch, dtype),
+        head=head,
+        lora=lora,
+        checkpointing=checkpointing,
+        autocast=autocast,
+        device=device,
+    )
     with stdout_to_stderr():
-        workload = load(model, sizes, getattr(torch, dtype))
+        workload = load_for_training(model, recipe)
         with Console(stderr=True).status("Starting", refresh_per_second=2) as status:
-            trial = run_trial(workload, seconds, dropout, announce=status.update)
+            trial = run_trial(workload, recipe, seconds, dropout, limit, announce=status.update)
     emit(trial, json, html)
     if not trial.agrees:
         fail("the accelerated model's results differ from the original's")

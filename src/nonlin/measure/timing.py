@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from time import perf_counter, sleep
 from typing import TypeVar
 
+import torch
+
 Name = TypeVar("Name")
 
 # Quick calls are timed in batches of about this length, far above the clock's own cost.
@@ -21,10 +23,11 @@ def interleaved(
     seconds: float = 1.0,
     min_rounds: int = 5,
     rest: float = 0.0,
+    warm_up: bool = True,
 ) -> dict[Name, float]:
     """The median seconds that one call of each callable takes.
 
-    After a warm-up they take turns, in a new order each round, so that drift and each one's
+    After a `warm_up` they take turns, in a new order each round, so that drift and each one's
     after-effects fall on all alike. Rounds go on for `seconds` in all, and at least `min_rounds`
     times. A callable that works asynchronously must wait for its own result.
 
@@ -32,7 +35,7 @@ def interleaved(
     """
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be finite and not negative, got {seconds}")
-    samplers = {name: _Sampler(call) for name, call in calls.items()}
+    samplers = {name: _Sampler(call, warm_up) for name, call in calls.items()}
     order = list(samplers.values())
     shuffle = random.Random(0).shuffle
     deadline = perf_counter() + seconds
@@ -48,16 +51,28 @@ def interleaved(
     return {name: statistics.median(sampler.times) for name, sampler in samplers.items()}
 
 
-class _Sampler:
-    """One callable, warmed up, and its times so far."""
+def synchronised(call: Callable[[], object], device: str) -> Callable[[], object]:
+    """The call, made to wait for the device's work."""
 
-    def __init__(self, call: Callable[[], object]) -> None:
+    def call_and_wait() -> None:
+        call()
+        torch.cuda.synchronize(device)
+
+    return call if device == "cpu" else call_and_wait
+
+
+class _Sampler:
+    """One callable, and its times so far."""
+
+    def __init__(self, call: Callable[[], object], warm_up: bool) -> None:
         self.call = call
         self.timer = timeit.Timer(call, timer=perf_counter)
         self.times: list[float] = []
-        # The first call pays for compiling and loading, and says nothing of the later ones.
-        call()
-        self.latest = self.timer.timeit(1)
+        self.latest = _SENSITIVE_SECONDS
+        if warm_up:
+            # The first call pays for compiling and loading, and says nothing of the later ones.
+            call()
+            self.latest = self.timer.timeit(1)
 
     def sample(self) -> None:
         if self.latest < _SENSITIVE_SECONDS:

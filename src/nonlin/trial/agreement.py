@@ -8,14 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nonlin.workloads.runner import Runner
+from nonlin.workloads.runner import Runner, float_tensors, loss_of
 
 # Rounding moves a float32 model's outputs by about 1e-6. A gradient also jumps wherever rounding
 # carries a unit across a kink.
-_TOLERANCES = {"outputs": 1e-4, "gradients": 5e-3}
+_TOLERANCES = {"loss": 1e-4, "outputs": 1e-4, "gradients": 5e-3}
 # In 16 bits, the accelerated model may be this many times as far from float32 as the original is:
 # in all tensors together, and in any one.
 _MARGIN, _MARGIN_FOR_ONE = 1.5, 3
+# A loss is one number, so in 16 bits the original's may be exact by luck. This is one rounding.
+_NARROW_TOLERANCES = _TOLERANCES | {"loss": 2**-8}
 
 Results = dict[str, list[Tensor]]
 
@@ -33,15 +35,20 @@ class Agreement:
 
 
 def results_of(runner: Runner) -> Results:
-    """Outputs, with and without autograd, and gradients: in evaluation mode, from a fixed seed."""
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
+    """The loss, all outputs with and without autograd, and gradients, in evaluation mode."""
+    gpus = {parameter.device.index for parameter in runner.parameters if parameter.is_cuda}
+    with torch.random.fork_rng(devices=gpus), torch.enable_grad():
+        torch.manual_seed(0)
         inferred = runner.infer()
-        outputs = runner.forward(training=False)
-        gradients = runner.backward(outputs)
+        output = runner.call(training=False)
+        loss = loss_of(output)
+        # The logits are read after backward, so that the gradients are those of a real step.
+        gradients = runner.backward(loss or list(float_tensors(output)))
+        outputs = [tensor.detach() for tensor in float_tensors(output)]
     if not outputs:
         raise ValueError("it returns no floating-point tensor to compare")
-    return {"outputs": inferred + [output.detach() for output in outputs], "gradients": gradients}
+    losses = [each.detach() for each in loss]
+    return {"loss": losses, "outputs": inferred + outputs, "gradients": gradients}
 
 
 def float32_results_of(runner: Runner) -> Results:
@@ -49,12 +56,12 @@ def float32_results_of(runner: Runner) -> Results:
 
 
 def compare(results: Results, original: Results, exact: Results | None) -> dict[str, Agreement]:
-    """The agreement of the outputs and, if there are any, of the gradients.
+    """The agreement of the outputs and, if there are any, of the loss and the gradients.
 
     Two 16-bit runs differ by their rounding, so each is judged against the `exact` float32 one.
     """
     found = {}
-    for name, tolerance in _TOLERANCES.items():
+    for name, tolerance in (_TOLERANCES if exact is None else _NARROW_TOLERANCES).items():
         if exact is None and (original[name] or results[name]):
             found[name] = Agreement(max(_differences(results[name], original[name])), tolerance)
         elif exact is not None and (exact[name] or results[name]):

@@ -47,13 +47,42 @@ class Inputs:
         def apply(tensor: Tensor) -> Tensor:
             return function(tensor) if tensor.is_floating_point() else tensor
 
-        return Inputs(*tree_map_only(Tensor, apply, (self.args, self.kwargs)))
+        return self._map_all(apply)
+
+    def to(self, device: str, dtype: torch.dtype) -> "Inputs":
+        """On the device, with the floating-point tensors in `dtype`."""
+        return self.map(lambda tensor: tensor.to(dtype))._map_all(lambda tensor: tensor.to(device))
+
+    @property
+    def batch(self) -> int:
+        """The first dimension of the first tensor."""
+        lengths = [len(tensor) for tensor in self.tensors() if tensor.ndim]
+        if not lengths or not lengths[0]:
+            raise ValueError("its inputs have no batch dimension")
+        return lengths[0]
+
+    def with_batch(self, count: int) -> "Inputs":
+        """The samples, cut off or repeated to make `count`."""
+        batch = self.batch
+
+        def resize(tensor: Tensor) -> Tensor:
+            if tensor.shape[:1] != (batch,):
+                return tensor
+            resized = tensor.detach()[torch.arange(count) % batch]
+            return resized.requires_grad_(tensor.requires_grad)
+
+        return self._map_all(resize)
+
+    def _map_all(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
     def describe(self) -> str:
-        return ", ".join(" × ".join(map(str, tensor.shape)) for tensor in self.tensors())
+        """The shapes, but for that of the labels."""
+        data = Inputs(self.args, self.kwargs | {"labels": None})
+        return ", ".join(" × ".join(map(str, tensor.shape)) for tensor in data.tensors())
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -64,10 +93,16 @@ def parse_shape(text: str) -> tuple[int, ...]:
         raise ValueError(f"a shape looks like 8,3,224,224, but got {text!r}") from None
 
 
+def transformers_model(model: Any) -> Any:
+    """The transformers model that this is, or that PEFT has wrapped. Otherwise None."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return inner if hasattr(inner, "config") and hasattr(inner, "main_input_name") else None
+
+
 def make_inputs(model: nn.Module, sizes: Sizes) -> Inputs:
     """Inputs that follow a transformers model's configuration, or else the model's first layer."""
-    if hasattr(model, "config") and hasattr(model, "main_input_name"):
-        return Inputs(kwargs=_configured_inputs(model, sizes))
+    if (inner := transformers_model(model)) is not None:
+        return Inputs(kwargs=_configured_inputs(inner, sizes))
     if sizes.shape:
         return Inputs((torch.randn(sizes.shape),))
     return Inputs((_first_layer_input(model, sizes),))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,15 @@ def twin(model: nn.Module) -> nn.Module:
 
 
 class Runner:
-    """Runs a model on fixed inputs. It never writes a `.grad`, so twins do not meet."""
+    """Runs a model on fixed inputs. It never writes a `.grad`, so twins do not meet.
 
-    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+    `autocast` is the device on which forward runs under bfloat16 autocast, if any.
+    """
+
+    def __init__(self, model: nn.Module, inputs: Inputs, autocast: str | None = None) -> None:
         self.model = model
         self.inputs = inputs
+        self.autocast = autocast
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._directions: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
 
@@ -29,12 +34,31 @@ class Runner:
         with torch.no_grad():
             return self.forward(training=False)
 
+    def evaluate(self) -> list[Tensor]:
+        """The `objective` in evaluation mode, without gradients."""
+        with torch.no_grad():
+            return self.objective(training=False)
+
     def forward(self, training: bool = True) -> list[Tensor]:
         """The floating-point tensors among the model's outputs."""
+        return list(float_tensors(self.call(training)))
+
+    def objective(self, training: bool = True) -> list[Tensor]:
+        """The loss, or without one all outputs. As in a trainer, the logits are dropped unread."""
+        output = self.call(training)
+        return loss_of(output) or list(float_tensors(output))
+
+    def call(self, training: bool) -> object:
         if self.model.training != training:
             self.model.train(training)
         inputs = self.inputs.map(torch.clone)  # A model may write into its input.
-        return list(float_tensors(self.model(*inputs.args, **inputs.kwargs)))
+        with self.autocasting():
+            return self.model(*inputs.args, **inputs.kwargs)
+
+    def autocasting(self) -> AbstractContextManager[object]:
+        if self.autocast is None:
+            return nullcontext()
+        return torch.autocast(torch.device(self.autocast).type, torch.bfloat16)
 
     def backward(self, outputs: list[Tensor]) -> list[Tensor]:
         """The gradients of the parameters and inputs that need one."""
@@ -47,16 +71,29 @@ class Runner:
 
     def training_step(self) -> list[Tensor]:
         """Forward and backward in training mode, without an optimiser."""
-        return self.backward(self.forward())
+        return self.backward(self.objective())
 
     def _direction(self, output: Tensor) -> Tensor:
         """A fixed random gradient. That of a plain sum would vanish behind a final norm."""
+        if not output.ndim:
+            return torch.ones_like(output)
         key = (output.shape, output.dtype)
         if key not in self._directions:
             generator = torch.Generator().manual_seed(0)
             direction = torch.randn(output.shape, generator=generator) / output.numel() ** 0.5
             self._directions[key] = direction.to(output)
         return self._directions[key]
+
+
+def loss_of(output: object) -> list[Tensor]:
+    """The scalar that is named `loss`, comes first or is the whole output: one, or none."""
+    if isinstance(output, Mapping):
+        loss = output.get("loss")
+    elif isinstance(output, tuple | list) and output:
+        loss = getattr(output, "loss", output[0])
+    else:
+        loss = getattr(output, "loss", output)
+    return [loss] if isinstance(loss, Tensor) and not loss.ndim and loss.is_floating_point() else []
 
 
 def float_tensors(output: object) -> Iterator[Tensor]:
