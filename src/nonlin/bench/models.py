@@ -47,15 +47,15 @@ def _one_token(source: str) -> Subject:
     return Subject(name, source, Sizes(1, 1), ((INFERENCE, _NO_SLOWER),))
 
 
-_GPT2, _LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TINY_GOALS = ((HELD, 1.0), (TRAINING, _NO_SLOWER), (INFERENCE, _NO_SLOWER))
 
 SUBJECTS = (
-    _whole(_GPT2, held=0.50, training=1.3, inference=1.2),
-    _whole(_LLAMA, held=0.55, training=1.15, inference=1.08),
+    _whole(GPT2, held=0.50, training=1.3, inference=1.2),
+    _whole(LLAMA, held=0.55, training=1.15, inference=1.08),
     _whole("google-bert/bert-base-uncased", held=0.75, training=1.1, inference=_NO_SLOWER),
-    _one_token(_GPT2),
-    _one_token(_LLAMA),
+    _one_token(GPT2),
+    _one_token(LLAMA),
     Subject("tiny transformer", "nonlin.workloads.demo:tiny", Sizes(2, 16), _TINY_GOALS),
 )
 
@@ -87,15 +87,15 @@ def _measure(
     with using_threads(threads), blaming_the_model(f"cannot measure {subject.name}{advice}"):
         runners = _runners(subject, dtype, threads, options.compile)
         if measure in (HELD, PEAK):
-            return {name: _memory(runner, measure) for name, runner in runners.items()}
+            return {name: step_memory(runner, measure) for name, runner in runners.items()}
         step = Runner.training_step if measure == TRAINING else Runner.infer
         calls = {name: functools.partial(step, runner) for name, runner in runners.items()}
         return interleaved(calls, options.seconds)
 
 
-def _memory(runner: Runner, measure: str) -> int:
+def step_memory(runner: Runner, measure: str) -> int:
     runner.training_step()  # What a first step compiles and caches is no part of a later one.
-    use = allocated(runner.forward, then=runner.backward)
+    use = allocated(runner.objective, then=runner.backward)
     return use.held if measure == HELD else use.peak
 
 

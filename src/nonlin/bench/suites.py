@@ -10,6 +10,7 @@ from nonlin.bench.health import HEALTH
 from nonlin.bench.inputs import CHANNELS, IMAGE_BATCH, IMAGE_WIDTH, LARGE, MEDIUM, SMALL
 from nonlin.bench.models import model_cases, model_targets
 from nonlin.bench.sparse import SPARSE
+from nonlin.bench.steps import STEPS
 from nonlin.bench.studies import STUDIES
 from nonlin.bench.suite import Suite, Target
 from nonlin.bench.targets import (
@@ -194,6 +195,7 @@ _SUITES = (
         model_cases,
         model_targets(),
     ),
+    STEPS,
     Suite(
         "depth",
         "the time that accelerate itself takes, on models of width 64 in a new process",
