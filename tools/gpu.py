@@ -152,7 +152,10 @@ def measure(file, rehearse):
     if rehearse:
         from support.gpus import interpreted
 
-        scale, route = Scale("cpu", tokens=16, width=128, features=32, queued=1), interpreted()
+        scale, route = (
+            Scale("cpu", tokens=16, width=128, features=32, classes=64, queued=1),
+            interpreted(),
+        )
     cases, cells = gpu_cases(Options(seconds=0 if rehearse else 0.5), scale), []
     with route:
         for case in cases:

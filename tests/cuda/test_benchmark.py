@@ -10,11 +10,11 @@ from nonlin.bench.suite import HELD, Cell
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("through_triton")]
 
-TINY = gpu.Scale("cpu", tokens=16, width=128, features=32, queued=1)
+TINY = gpu.Scale("cpu", tokens=16, width=128, features=32, classes=64, queued=1)
 
 
 @pytest.mark.parametrize(
-    "name", dict.fromkeys(c.labels["function"] for c in gpu.gpu_cases(Options(), TINY))
+    "name", dict.fromkeys(c.labels["function"] for c in gpu.gpu_cases(Options(), TINY)[:-2])
 )
 def test_the_contenders_compute_the_same_function(name):
     functions, inputs = gpu._contenders(name, TINY)
@@ -23,11 +23,15 @@ def test_the_contenders_compute_the_same_function(name):
 
 
 def test_every_target_but_those_of_absent_peers_gets_a_figure():
-    names = ["swiglu", "slow_snake", "rms_norm", "feed-forward"]
+    names = ["swiglu", "slow_snake", "rms_norm", "feed-forward", "linear_cross_entropy"]
     cases = gpu.gpu_cases(Options(functions=names, compile=False, seconds=0), TINY)
     cells = [Cell(case.labels, case.measure()) for case in cases]
     absent = [each.description for each in gpu.GPU.targets if math.isnan(each.figure(cells))]
-    assert absent == ["speed-up over torch.compile, worst", "speed-up over Liger, worst"]
+    assert absent == [
+        "speed-up over torch.compile, worst",
+        "speed-up over Liger, worst",
+        "linear_cross_entropy over Liger",
+    ]
     (memory,) = [cell.values for cell in cells if cell.labels["measure"] == HELD]
     hidden = TINY.tokens * TINY.width * 2
     assert {name: round(held / hidden) for name, held in memory.items()} == {

@@ -34,6 +34,23 @@ def test_nothing_waits_for_the_device(inputs):
     assert "Nonlin" in results[0].grad_fn.name()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_loss_does_not_wait_for_the_device(dtype):
+    x, weight = (
+        torch.randn(n, 64, device="cuda", dtype=dtype).requires_grad_() for n in (3000, 999)
+    )
+    labels = torch.randint(999, (3000,), device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = nonlin.linear_cross_entropy(x, weight, labels, label_smoothing=0.1)
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(
+        loss, F.cross_entropy(F.linear(x, weight).float(), labels, label_smoothing=0.1).to(dtype)
+    )
+
+
 def test_a_graph_replays_with_a_fresh_mask(inputs):
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

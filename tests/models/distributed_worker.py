@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import nonlin
+from nonlin.measure.memory import allocated
 from nonlin.models import thresholds
 from nonlin.ops import uses_kernel
 from support.models import kernel_nodes, rows, stack
@@ -83,6 +84,47 @@ def check(spread, mesh, rank):
         assert spread is not fsdp or isinstance(model[0], FSDPModule)
 
 
+def check_language_model(mesh):
+    """The loss is fused, and the logits are not computed, yet right after the optimiser's step."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def sharded(model):
+        for layer in model.model.layers:
+            fully_shard(layer, mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    def head_apart(model):
+        fully_shard(model.lm_head, mesh=mesh)
+        return sharded(model)
+
+    def searching(model):
+        return DistributedDataParallel(model, find_unused_parameters=True)
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 4096}
+    config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    torch.manual_seed(mesh.get_rank())
+    ids = torch.randint(4096, (4, 128))
+    for spread in (DistributedDataParallel, searching, sharded, head_apart):
+        found, peaks = [], []
+        for prepare in (nonlin.accelerate, nonlin.restore):
+            torch.manual_seed(0)
+            prepare(model := LlamaForCausalLM(config))
+            model, outputs = spread(model), []
+            optimiser = torch.optim.SGD(model.parameters(), lr=1.0)
+
+            def step(model=model, outputs=outputs):
+                outputs.append(model(input_ids=ids, labels=ids, use_cache=False))
+                outputs[-1].loss.backward()
+
+            for _ in range(3):
+                optimiser.zero_grad()
+                peaks.append(allocated(step).peak)
+                optimiser.step()
+            found.append([(each.loss, each.logits) for each in outputs])
+        torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+        assert spread is head_apart or peaks[2] < peaks[-1] / 4, (spread, peaks)
+
+
 def check_sparse_block(rank):
     """One process is sparse and the other dense, as happens when their batches differ."""
     for gated in (False, True):
@@ -107,6 +149,7 @@ def main(rank, store):
     )
     mesh = init_device_mesh("cpu", (2,))
     check_sparse_block(rank)
+    check_language_model(mesh)
     for spread in (ddp, fsdp, tensor_parallel):
         check(spread, mesh, rank)
         print(spread.__name__, flush=True)

@@ -40,15 +40,17 @@ SPECIAL = {
 }
 
 
-def build(name):
-    from transformers import AutoConfig, AutoModel
+def build(name, auto="AutoModel", **changes):
+    import transformers
+    from transformers import AutoConfig
 
     default = AutoConfig.for_model(name)
     known = default.to_dict().keys() | default.attribute_map.keys()
     sizes = {key: size for size, keys in TINY.items() for key in keys.split() if key in known}
     if name in ("convnext", "swin"):
         sizes = {"image_size": 32}
-    model = AutoModel.from_config(AutoConfig.for_model(name, **sizes | SPECIAL.get(name, {})))
+    config = AutoConfig.for_model(name, **sizes | SPECIAL.get(name, {}) | changes)
+    model = getattr(transformers, auto).from_config(config)
     return shaken(model), make_inputs(model, Sizes(2, 12)).kwargs
 
 
@@ -78,6 +80,36 @@ def test_transformers(name):
     model = check(original, inputs)
     assert kernel_nodes(model(**inputs)[0])
     assert held(model, inputs) < held(original, inputs)
+
+
+HEADS = {
+    "CausalLM": "apertus biogpt bloom cohere falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_neox "
+    "gpt_oss gptj granite llama mistral mixtral mpt olmo2 opt phi phi3 qwen2 qwen3 xglm",
+    "MaskedLM": "albert bert convbert deberta-v2 distilbert electra modernbert roberta roformer",
+    "Seq2SeqLM": "bart marian mbart mt5 pegasus t5",
+    "SpeechSeq2Seq": "whisper",
+    "ImageClassification": "convnext dinov2 swin vit",
+    "SequenceClassification": "bert distilbert roberta",
+    "TokenClassification": "bert",
+}
+
+
+@pytest.mark.parametrize(
+    ("head", "name"), [(head, name) for head, names in HEADS.items() for name in names.split()]
+)
+def test_heads(head, name):
+    classes = {"num_labels" if "Classification" in head else "vocab_size": 1200}
+    original, inputs = build(name, f"AutoModelFor{head}", **classes)
+    labels = torch.randint(1200, (2,) if head.startswith(("Image", "Sequence")) else (2, 12))
+    model, found = accelerated(original, dropout=False), []
+    for each in (model, original):
+        output = each.eval()(**inputs, labels=labels)
+        nodes = [node.name() for node in kernel_nodes(output.loss)]
+        assert ("NonlinLinearCrossEntropyBackward" in nodes) == (each is model)
+        weights = [weight for weight in each.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(output.loss, weights, materialize_grads=True)
+        found.append([[output.loss, output.logits], gradients])
+    assert_same(*found, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(

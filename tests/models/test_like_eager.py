@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,39 @@ def test_an_array_that_shares_the_input_may_write_to_it():
 
     x = rows().detach()
     torch.testing.assert_close(accelerated(module_of(forward))(x.clone()), F.silu(x))
+
+
+def test_a_write_from_another_thread_is_noticed():
+    def forward(self, x):
+        y = x * torch.sigmoid(x)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(x.zero_)
+        return y
+
+    with pytest.raises(RuntimeError, match="Another thread"):
+        accelerated(module_of(forward))(rows().detach())
+
+
+def test_code_that_takes_the_memory_unseen_raises():
+    model = accelerated(module_of(lambda self, x: torch.utils.dlpack.to_dlpack(F.gelu(x))))
+    with pytest.raises(RuntimeError, match="data pointer"):
+        model(rows().detach())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.fx.symbolic_trace,
+        lambda m: nn.Sequential(torch.jit.script(m)),
+        lambda m: torch.jit.trace(accelerated(m), rows()),
+        lambda m: torch.compile(m, backend="eager"),
+    ],
+)
+def test_a_converted_model_can_be_accelerated(convert):
+    model, x = convert(original := Gated()), rows()
+    nonlin.accelerate(model, inputs=x)
+    torch.testing.assert_close(model(x), original(x))
 
 
 def test_an_input_that_torch_would_not_save_may_be_changed_before_backward():

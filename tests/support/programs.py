@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import nonlin
 
 WIDTH, REGISTERS = 8, 3
+SCRIPT = torch.jit.CompilationUnit("def halve(x):\n    return x.mul_(0.5)\n")
 
 
 class Straight(torch.autograd.Function):
@@ -79,6 +80,11 @@ def data_replaced(m, a, b):
     return a
 
 
+def written_out(a, b):
+    with torch.no_grad():
+        return torch.sin(b.detach().clone().to(a.dtype), out=a)
+
+
 def row_zeroed(m, a, b):
     a[0, 1] = 0
     return a
@@ -131,6 +137,11 @@ STEPS = {
     "transpose": lambda m, a, b: a.mT,
     "view": lambda m, a, b: a[:],
     "expand": lambda m, a, b: a[:1].expand_as(a),
+    "slice": lambda m, a, b: m.wide(a)[..., :WIDTH],
+    "every other": lambda m, a, b: torch.cat([a, b], 1)[:, ::2],
+    "time first": lambda m, a, b: a.transpose(0, 1).contiguous().transpose(0, 1),
+    "script": lambda m, a, b: SCRIPT.halve(a),
+    "out": lambda m, a, b: written_out(a, b),
     "contiguous": lambda m, a, b: a.contiguous(),
     "detach": lambda m, a, b: a.detach(),
     "identity": lambda m, a, b: F.dropout(a, training=False),

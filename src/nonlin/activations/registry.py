@@ -25,7 +25,10 @@ GATES = {
     "geglu": "gelu",
     "swiglu": "silu",
 }
-_OTHERS = "alpha_dropout clamped_swiglu dropout layer_norm log_softmax maxout rms_norm softmax"
+_OTHERS = """
+    alpha_dropout clamped_swiglu cross_entropy dropout layer_norm linear_cross_entropy log_softmax
+    maxout rms_norm softmax
+"""
 # What to do about the package's other functions, by their plain names.
 _ELSEWHERE = {
     **{name.replace("_", ""): f"Call nonlin.{name}." for name in _OTHERS.split()},

@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 
 import nonlin
 from nonlin.bench.compiled import compiled
-from nonlin.bench.suite import HELD, Case, Options, Suite, Target
+from nonlin.bench.loss import Head
+from nonlin.bench.suite import HELD, PEAK, Case, Options, Suite, Target
 from nonlin.bench.targets import PerCell, at_least, at_most, ratio, where
 from nonlin.bench.workloads import USER_FORMULAS, Function, named
 from nonlin.measure.memory import allocated
@@ -24,7 +25,7 @@ _FORWARD, _BACKWARD, _BOTH = "fwd", "bwd", "fwd+bwd"
 _POINTWISE = {each.name: each for each in named("relu silu gelu gelu_tanh swiglu geglu")}
 # x + 2 sin(x / 2)², which is five operations.
 _FORMULA = next(each for each in USER_FORMULAS if each.name == "slow_snake")
-_NORM, _BLOCK = "rms_norm", "feed-forward"
+_NORM, _BLOCK, _LOSS = "rms_norm", "feed-forward", "linear_cross_entropy"
 _EPS = 1e-6
 
 
@@ -36,6 +37,7 @@ class Scale:
     tokens: int = 16_384
     width: int = 14_336
     features: int = 4096
+    classes: int = 128_256
     # Calls for each wait, so that the host runs ahead of the device as it does in training.
     queued: int = 8
 
@@ -63,7 +65,13 @@ def gpu_cases(options: Options, scale: Scale | None = None) -> list[Case]:
             {"function": name, "measure": measure},
             functools.partial(_measure, name, measure, scale or Scale(), options),
         )
-        for name, measure in [*chosen, (_BLOCK, _BOTH), (_BLOCK, HELD)]
+        for name, measure in [
+            *chosen,
+            (_BLOCK, _BOTH),
+            (_BLOCK, HELD),
+            (_LOSS, _BOTH),
+            (_LOSS, PEAK),
+        ]
         if name in (options.functions or [name])
     ]
 
@@ -71,6 +79,12 @@ def gpu_cases(options: Options, scale: Scale | None = None) -> list[Case]:
 def _measure(name: str, measure: str, scale: Scale, options: Options) -> dict[str, float]:
     if not uses_kernel(scale.random(1)):
         raise OSError(f"nonlin has no kernels on {scale.device}; they need Triton 3.6 or later.")
+    if name == _LOSS:
+        head = Head(scale.tokens // 2, scale.features, scale.classes, torch.bfloat16, scale.device)
+        steps = head.steps(1.0, options.compile)
+        if measure == PEAK:
+            return {key: head.beyond_gradients(step) for key, step in steps.items()}
+        return replace(scale, queued=1).time(steps, options.seconds)
     functions, inputs = _contenders(name, scale)
     incoming = torch.randn_like(inputs[0])
     # Inductor would otherwise reuse what is saved, and refuse to run one backward pass twice.
@@ -83,7 +97,10 @@ def _measure(name: str, measure: str, scale: Scale, options: Options) -> dict[st
     if measure == HELD:
         for call in calls.values():
             call()  # The first matrix product allocates a workspace.
-        return {key: allocated(call).held - incoming.nbytes for key, call in calls.items()}
+        return {
+            key: allocated(call, device=scale.device).held - incoming.nbytes
+            for key, call in calls.items()
+        }
     if name != _BLOCK:
         calls["copy"] = _copy(inputs, measure, scale)
     return scale.time(calls, options.seconds)
@@ -187,6 +204,9 @@ GPU = Suite(
         _over_eager(_FORMULA.name, 3),
         _over_eager(_NORM, 4),
         _over_eager(_BLOCK, 1),
+        at_least(
+            1, f"{_LOSS} over Liger", where(ratio("liger", "nonlin"), function=_LOSS, measure=_BOTH)
+        ),
         # Two hidden tensors of eager's four, and a little for the allocator's rounding.
         at_most(
             0.51, f"{_BLOCK}'s memory over eager's", where(ratio("nonlin", "eager"), measure=HELD)

@@ -8,6 +8,7 @@ from nonlin.bench.gpu import GPU
 from nonlin.bench.grid import BOTH_PASSES, FORWARD, RECORDED, Grid
 from nonlin.bench.health import HEALTH
 from nonlin.bench.inputs import CHANNELS, IMAGE_BATCH, IMAGE_WIDTH, LARGE, MEDIUM, SMALL
+from nonlin.bench.loss import LOSS
 from nonlin.bench.models import model_cases, model_targets
 from nonlin.bench.sparse import SPARSE
 from nonlin.bench.steps import STEPS
@@ -196,6 +197,7 @@ _SUITES = (
         model_targets(),
     ),
     STEPS,
+    LOSS,
     Suite(
         "depth",
         "the time that accelerate itself takes, on models of width 64 in a new process",

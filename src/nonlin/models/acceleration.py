@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from nonlin.models import entry, thresholds
+from nonlin.models import entry, logits, snapshots, thresholds
 from nonlin.models.recording import Recorder
 from nonlin.models.report import AccelerationReport, Entry
 from nonlin.models.survey import Finding, survey
@@ -24,8 +24,8 @@ def accelerate(
 
     Args:
         dropout: Dropout keeps its distribution but not torch's random stream. False leaves it.
-        inputs: A tensor, a tuple or a dict. The model is run on them once, with no lasting effect,
-            and the report tells what ran. Without them it tells what is expected to.
+        inputs: A tensor, a tuple or a dict. The model is run on them once, and the report
+            tells what ran. Without them it tells what is expected to.
     """
     require_module(model, "accelerate")
     findings = list(survey(model, dropout))
@@ -34,6 +34,9 @@ def accelerate(
             entry.uninstall(module)
             if _can_be_entered(module, module is model):
                 entry.install(module, dropout)
+            for weight in module.parameters(recurse=False):
+                if not nn.parameter.is_lazy(weight) and logits.is_head(weight.shape):
+                    snapshots.make_shareable(weight)
         recorder = None if inputs is None else _record(model, Inputs.of(inputs))
     may_drop = any(each.formula == "dropout" and each.gains for each in findings)
     kinds = {path: type(module).__name__ for path, module in model.named_modules()}
@@ -63,7 +66,7 @@ def _can_be_entered(module: nn.Module, is_root: bool) -> bool:
     """Any part may be called alone, or by a checkpoint. torch's leaves make one call each."""
     if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
         return hasattr(module, "_orig_mod")  # What torch.compile returns has its own forward.
-    is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+    is_torchs = (type(module).forward.__module__ or "").startswith("torch.nn.")
     return is_root or bool(module._modules) or not is_torchs
 
 
@@ -79,16 +82,19 @@ def _as_recorded(findings: list[Finding], recorder: Recorder) -> list[Finding]:
     ran = [Finding(path, name, reason, True) for (path, name), reason in recorder.kernels.items()]
     for each in findings:
         if each.path in recorder.inputs and each.path not in recorder.fused:
-            reason = _why_not(each, recorder.inputs[each.path]) if each.gains else each.reason
+            reason = _why_not(each, recorder) if each.gains else each.reason
             ran.append(Finding(each.path, each.formula, reason, False))
     return ran
 
 
-def _why_not(finding: Finding, given: tuple[torch.dtype, int] | None) -> str:
+def _why_not(finding: Finding, recorder: Recorder) -> str:
+    given = recorder.inputs[finding.path]
     if given is not None and given[0].is_floating_point and given[0] not in KERNEL_DTYPES:
         return f"there are no kernels for {given[0]}"
     if given is not None and given[1] < max(_min_elements(finding) or 0, thresholds.TRAINING):
         return f"its input is too small to gain: {given[1]:,} elements"
+    if finding.path not in recorder.followed:
+        return "it runs alone in a checkpoint, or in a module whose own input is small"
     if finding.formula == "dropout":
         return "it dropped nothing in this call"
     return "no kernel would gain in this call"

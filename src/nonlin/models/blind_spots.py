@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nonlin.models import internals
-from nonlin.models.deferred import computed
+from nonlin.models.deferred import Deferred, computed
 from nonlin.models.mode import current_mode
 from nonlin.ops import guard
 
@@ -25,7 +25,7 @@ def cover() -> None:
 @functools.cache
 def _cover_autograd() -> None:
     internals.intercept_functions(_apply_function)
-    internals.before_checkpoint_inputs(_flush)
+    internals.before_unseen_calls(_flush)
 
 
 @functools.cache
@@ -33,6 +33,7 @@ def _cover_compiler() -> None:
     internals.before_compiled_code(_flush)
 
 
+@internals.never_compiled(with_callees=True)
 def _flush() -> None:
     if mode := current_mode():
         mode.flush()
@@ -42,6 +43,13 @@ def _flush() -> None:
 def _apply_function(apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if internals.compile_callback() is not None:
         return apply(*args, **kwargs)
+    if getattr(apply.__self__, "__name__", "") == "_DDPSink":  # type: ignore[attr-defined]
+        # DDP passes all outputs through this. The loss stands in for logits that it has skipped.
+        waiting = [type(e) is Deferred and e.nonlin_expr.shell is not None for e in args]
+        found = apply(
+            *[None if waits else computed(e) for e, waits in zip(args, waiting, strict=True)]
+        )
+        return tuple(e if w else f for e, w, f in zip(args[1:], waiting[1:], found, strict=True))
     if (mode := current_mode()) is None:
         return apply(*map(computed, args), **kwargs)
     if guard.saved_tensor_hooks():  # Their own calls must not set off others that save.

@@ -12,16 +12,18 @@ from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils._pytree import tree_map_only
 
-from nonlin.models import internals
+from nonlin.models import internals, snapshots
 from nonlin.models.effects import METADATA
-from nonlin.models.history import Call, with_history
+from nonlin.models.history import Call, Shell, with_history
 from nonlin.models.meta import Kind, Meta
 from nonlin.models.operators import call_with
 from nonlin.models.state import State
+from nonlin.ops.guard import version
 
 _serials = itertools.count()
 _serial = attrgetter("serial")
@@ -33,6 +35,8 @@ class Owner(Protocol):
     state: State
 
     def compute(self, expr: Expr) -> Tensor: ...
+
+    def resume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
     def saving(self, inputs: Sequence[Any], is_kernel: bool = ...) -> AbstractContextManager: ...
 
@@ -55,6 +59,13 @@ class Expr:
     # The module that made the call, if a report is being recorded.
     path = ""
     users = 0
+    # Its real operands, each with its version counter at the time of the call.
+    versions: tuple[tuple[Tensor, int], ...] = ()
+    # Whether it is a view or has one, so that a write has to reach real memory.
+    is_aliased = False
+    # Of logits that a fused loss skipped: the first that the user's code could reach, and others.
+    has_loss = is_bypassed = False
+    shell: Shell | None = None
     leaves: dict[int, Tensor]
 
     def __init__(
@@ -74,6 +85,8 @@ class Expr:
         for each in operands:
             if type(each) is Expr:
                 each.users += 1
+            elif not each.is_inference():
+                self.versions += ((each, version(each)),)
         self.summarise()
 
     def summarise(self) -> None:
@@ -101,11 +114,18 @@ class Expr:
                 else each.tensor
                 for each in self.arguments
             ]
-            self.call: Call | None = Call(self.func, given, self.names, self.meta.inplace)
+            self.call: Call | None = Call(
+                self.func, given, self.names, self.meta.inplace, self.state
+            )
 
     @property
     def is_reachable(self) -> bool:
         return self.deferred() is not None
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether it waits only for snapshots, so that it may wait for ever."""
+        return self.tensor is None and all(map(snapshots.is_snapshot, self.leaves.values()))
 
     def graph(self) -> list[Expr]:
         """This call and those that it waits for, in the order in which they were made."""
@@ -137,35 +157,37 @@ class Expr:
         """A tensor for the result. With `into`, that object stands for it from now on."""
         dtype, shape, strides, requires_grad, device = self.meta.result
         tensor = internals.wrapper_tensor(Deferred, shape, strides, dtype=dtype, device=device)
+        internals.forbid_address(tensor)
         if requires_grad and self.state.grad_enabled:
-            tensor = with_history((tensor, self.call, self.state), *self.leaves.values())
+            tensor = with_history((tensor, self.call), *self.leaves.values())
         if into is not None:
             internals.swap_contents(into, tensor)
-            tensor.expr, into.expr.deferred, tensor = into.expr, _nothing, into
-        tensor.expr, self.deferred = self, weakref.ref(tensor)
+            tensor.nonlin_expr, into.nonlin_expr.deferred, tensor = into.nonlin_expr, _nothing, into
+        tensor.nonlin_expr, self.deferred = self, weakref.ref(tensor)
         return tensor
 
     def refresh(self) -> None:
         """Let go of all that only calls which have run since were waiting for."""
-        if self.depth == 1:
-            return
         leaves = self.leaves.keys()
         for expr in self.graph():
             expr.summarise()
         if self.state.grad_enabled and leaves != self.leaves.keys():
-            self.defer(into=self.deferred())
+            with torch.inference_mode(False), torch.enable_grad():
+                self.defer(into=self.deferred())
 
     def finish(self, result: Tensor) -> Tensor:
         """The call has given this result."""
         held = self.deferred()
+        if self.shell is not None:
+            result, self.shell = self.shell.filled(result, held), None
         if held is None:
-            self.is_private = True
+            self.is_private = not self.is_aliased
         else:
             internals.swap_contents(held, result)
             held.__class__, result.__class__ = Tensor, Deferred  # type: ignore[assignment]
             # What is left may still be held by C++, as by the wrapper that vmap makes.
-            result.__dict__["expr"], result = held.__dict__.pop("expr"), held
-        self.tensor, self.deferred = result, _nothing
+            result.__dict__["nonlin_expr"], result = held.__dict__.pop("nonlin_expr"), held
+        self.tensor, self.deferred, self.versions = result, _nothing, ()
         self.arguments = self.operands = self.leaves = self.call = None  # type: ignore[assignment]
         return result
 
@@ -186,7 +208,38 @@ def kind_of(operand: Expr | Tensor) -> Kind:
 class Deferred(Tensor):
     """Whatever needs its values computes them, under any mode or none, and from any thread."""
 
-    expr: Expr
+    nonlin_expr: Expr
+
+    # FSDP and DDP use these on each output. Logits that a loss has skipped answer without values.
+
+    @property
+    def _base(self) -> Tensor | None:  # type: ignore[override]
+        return None if self.nonlin_expr.shell else computed(self)._base
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        shell = self.nonlin_expr.shell
+        return (shell.tensor if shell else computed(self)).grad_fn
+
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        shell, owner = self.nonlin_expr.shell, getattr(hook, "__module__", None) or ""
+        if shell and owner.startswith("torch.distributed.fsdp"):  # It ignores the gradient.
+            return shell.tensor.register_hook(hook)
+        return self._with_gradient().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        self._with_gradient().retain_grad()
+
+    def _with_gradient(self) -> Tensor:
+        if self.nonlin_expr.is_bypassed:
+            raise RuntimeError(
+                "A fused loss was computed without this view of the logits, so it gets no gradient."
+                " Add the hook before the loss, or to the logits that the model returns."
+            )
+        return computed(self)
+
+    def as_subclass(self, cls: Any) -> Any:
+        return computed(self).as_subclass(cls)
 
     @classmethod
     def __torch_function__(
@@ -195,6 +248,11 @@ class Deferred(Tensor):
         if func in METADATA:
             with internals.without_subclasses():
                 return func(*args, **kwargs or {})
+        for each in args[:2]:  # Logits may go on waiting, for a loss that the user computes.
+            if type(each) is cls and each.nonlin_expr.is_sealed:
+                if (result := each.nonlin_expr.owner.resume(func, args, kwargs or {})) is not None:
+                    return result
+                break
         args, kwargs = tree_map_only(cls, computed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -209,4 +267,4 @@ class Deferred(Tensor):
 
 
 def computed(tensor: Any) -> Any:
-    return tensor.expr.compute() if type(tensor) is Deferred else tensor
+    return tensor.nonlin_expr.compute() if type(tensor) is Deferred else tensor

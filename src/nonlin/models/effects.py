@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, distributed
 
 
-def _named(place: object, names: str) -> set[object]:
+def named(place: object, names: str) -> set[object]:
     return {getattr(place, name) for name in names.split() if hasattr(place, name)}
 
 
@@ -16,25 +16,26 @@ _ATTRIBUTES = """
 # These need no values, so a deferred tensor stays deferred.
 METADATA = frozenset(
     {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()}
-    | _named(Tensor, "size dim ndimension numel nelement stride is_contiguous is_floating_point")
-    | _named(Tensor, "is_complex element_size get_device __len__ __hash__")
-    | _named(torch, "numel is_floating_point is_complex")
-    | _named(torch._C, "_set_grad_enabled")
+    | named(Tensor, "size dim ndimension numel nelement stride is_contiguous is_floating_point")
+    | named(Tensor, "is_complex element_size get_device __len__ __hash__")
+    | named(torch, "numel is_floating_point is_complex")
+    | named(torch._C, "_set_grad_enabled")
 )
 # Calls that often stand between an activation and its product. Deferred calls may wait past them.
 READS_ONLY = frozenset(
-    _named(Tensor, "view reshape flatten unflatten transpose t permute unsqueeze squeeze expand")
-    | _named(Tensor, "chunk split __getitem__ contiguous to type_as float matmul __matmul__")
-    | _named(Tensor, "register_hook retain_grad")
-    | _named(F, "linear conv1d conv2d conv3d")
+    named(Tensor, "view reshape flatten unflatten transpose t permute unsqueeze squeeze expand")
+    | named(Tensor, "chunk split __getitem__ contiguous to type_as float matmul __matmul__")
+    | named(Tensor, "register_hook retain_grad")
+    | named(F, "linear conv1d conv2d conv3d")
+)
+MAKES_ARRAY = frozenset(
+    named(Tensor, "numpy __array__ __dlpack__") | {Tensor.__cuda_array_interface__.__get__}
 )
 # After these, memory can be written without a trace in the tensor's version counter.
-EXPOSES_MEMORY = frozenset(
+EXPOSES_MEMORY = MAKES_ARRAY | (
     {Tensor.data.__get__, Tensor.data.__set__}  # type: ignore[attr-defined]
-    | _named(Tensor, "numpy __array__ __dlpack__ data_ptr set_ storage untyped_storage")
-    | _named(Tensor, "_typed_storage apply_ map_ share_memory_")
-    | {Tensor.__cuda_array_interface__.__get__}
-    | _named(distributed, "all_reduce broadcast reduce recv irecv scatter all_to_all_single")
+    | named(Tensor, "data_ptr set_ storage untyped_storage _typed_storage apply_ map_")
+    | named(distributed, "all_reduce broadcast reduce recv irecv scatter all_to_all_single")
 )
 # Hooks may do anything during these.
 RUNS_BACKWARD = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})

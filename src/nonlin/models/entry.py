@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 
-from nonlin.models import blind_spots, internals, thresholds
-from nonlin.models.internals import call_module, compile_callback, never_compiled
+from nonlin.models import blind_spots, internals, logits, thresholds
+from nonlin.models.internals import compile_callback, is_jit_tracing, never_compiled
 from nonlin.models.mode import FusionMode, current_mode
 from nonlin.models.source import may_drop
 from nonlin.ops import guard
@@ -36,7 +37,9 @@ class Settings:
         self.observers = 0
         # Its usual hidden width, and the least hidden size in inference and in training.
         self.width, self.least = 0, (0, 0)
-        if cls is not nn.Module:
+        # Where an input has its features: last, or second for convolutions.
+        self.dim = -1
+        if cls is not Module and cls._call_impl is Module._call_impl:  # Not if it has its own.
             cls._call_impl = _call_impl  # type: ignore[method-assign, assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +53,10 @@ class Settings:
         layers = [each for each in module.modules() if not isinstance(each, nn.Embedding)]
         weights = [each for layer in layers for each in layer.parameters(recurse=False)]
         widths = [max(w.shape) for w in weights if not nn.parameter.is_lazy(w) and w.ndim > 1]
-        self.width = sorted(widths or [1])[len(widths) * 3 // 4]  # An output head is no guide.
+        self.width = sorted(widths or [1])[len(widths) * 3 // 4]
+        self.dim = 1 if any(not nn.parameter.is_lazy(w) and w.ndim > 2 for w in weights) else -1
+        heads = [w for w in weights if not nn.parameter.is_lazy(w) and logits.is_head(w.shape)]
+        self.width = max([self.width, *[len(each) // 16 for each in heads]])
         self.least = thresholds.INFERENCE, thresholds.TRAINING
         if not widths:  # An activation, a norm or dropout makes few calls that do not gain.
             self.least = (thresholds.DROPOUT if may_drop(module) else thresholds.TRAINING,) * 2
@@ -84,20 +90,20 @@ def observed(model: nn.Module) -> Iterator[None]:
 @never_compiled(with_callees=False)
 def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling() or (settings := self.__dict__.get(_ATTRIBUTE)) is None:
-        return call_module(self, *args, **kwargs)
+        return Module._call_impl(self, *args, **kwargs)
     x = args[0] if args else next(iter(kwargs.values()), None)
     # `_is_large`, as far as it has to go for one token or a tiny model. A function call would show.
-    if not OPEN_MODES and type(x) is Tensor and x.ndim > 1 and not x.is_nested:
-        count, least = torch.numel(x), settings.least[1]
-        if count < least and count * settings.width < least * (
-            x.size(-1) if x.is_floating_point() else 1
-        ):
-            return call_module(self, *args, **kwargs)
+    if not (OPEN_MODES or is_jit_tracing()) and type(x) is Tensor and not x.is_nested:
+        shape, least = x.shape, settings.least[1]
+        if len(shape) > 2 or (len(shape) == 2 and len(args) < 2):
+            features = min(shape[-1], shape[settings.dim]) if x.is_floating_point() else 1
+            if (count := shape.numel()) < least and count * settings.width < least * features:
+                return Module._call_impl(self, *args, **kwargs)
     scope = _scope_for(self, settings, args, kwargs, compile_callback() is not None)
     if scope is None:
-        return call_module(self, *args, **kwargs)
+        return Module._call_impl(self, *args, **kwargs)
     with scope:
-        return scope.finish([call_module(self, *args, **kwargs)])
+        return scope.finish([Module._call_impl(self, *args, **kwargs)])
 
 
 class Scope:
@@ -119,7 +125,7 @@ class Scope:
     def finish(self, output: list[Any]) -> Any:
         """Compute the output. If a checkpoint stops that, no caller's frame still holds it."""
         if self.inner is not None:
-            self.inner.flush()
+            self.inner.finish()
         return output[0]
 
     @never_compiled(with_callees=True)
@@ -143,12 +149,14 @@ def _scope_for(
     if outer is not None and outer.dropout == settings.dropout and outer.is_active:
         return None
     # From here on the outer mode must not matter, since a checkpoint's second run has none.
+    if not guard.uses_kernel():
+        return without
     if not settings.width:
         settings.measure(module)
     with internals.without_torch_function():
         if not _is_large(_main_input(args, kwargs), settings):
             return without
-    if not guard.uses_kernel() or any(map(_checkpoints, module._forward_pre_hooks.values())):
+    if any(map(_checkpoints, module._forward_pre_hooks.values())):
         return without
     if outer is not None:
         outer.flush()  # Its results have to be older than the new mode.
@@ -157,19 +165,24 @@ def _scope_for(
 
 
 def _main_input(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The first batch among the arguments. A mask or a cache may be large when it is not."""
+    """Hidden states or tokens come first, and a cache may be large when they are not."""
     given = [*args, *[v for name, v in kwargs.items() if "mask" not in name]]
     if given and isinstance(given[0], dict | list | tuple):
         given = [*(given[0].values() if isinstance(given[0], dict) else given[0])]
     tensors = [each for each in given if isinstance(each, Tensor) and not each.is_nested]
-    return next((each for each in tensors if each.ndim > 1), tensors[0] if tensors else None)
+    if tensors and (
+        tensors[0].ndim > 2 or (tensors[0].ndim == 2 and not tensors[0].is_floating_point())
+    ):
+        return tensors[0]
+    return max(tensors, key=torch.numel, default=None)
 
 
 def _is_large(x: Tensor | None, settings: Settings) -> bool:
     """Whether the input, or a hidden tensor with as many rows, is worth following."""
     if x is None or not (count := torch.numel(x)) or not (x.is_cpu or x.is_cuda):
         return False
-    rows = count // x.shape[-1] if x.is_floating_point() and x.ndim else count
+    has_features = x.is_floating_point() and x.ndim > 1
+    rows = count // min(x.shape[-1], x.shape[settings.dim]) if has_features else count
     least = settings.least[torch.is_grad_enabled() or internals.is_inside_function()]
     return max(count, rows * settings.width) >= thresholds.on(x.is_cpu, least)
 

@@ -1,5 +1,6 @@
 """The private names of torch's that following a forward pass needs."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -30,8 +31,24 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 wrapper_tensor = Tensor._make_wrapper_subclass
 # Each of two Python objects gets the other's data and autograd history.
 swap_contents = _C._swap_tensor_impl
-# What calling a module runs: its hooks and its forward.
-call_module = torch.nn.Module._call_impl
+# A copy that shares the tensor's memory until either is written.
+lazy_clone = Tensor._lazy_clone
+# Whether the running backward pass has `retain_graph`.
+keeps_graph = _autograd._get_current_graph_task_keep_graph
+# False in a backward pass that is given its inputs, as that of `torch.autograd.grad` is.
+is_full_backward = torch.autograd._is_checkpoint_valid
+# Makes C++ code that asks for a tensor's address raise.
+forbid_address = _C._set_throw_on_mutable_data_ptr
+is_jit_tracing = _C._is_tracing
+
+
+def has_one_user(storage: torch.UntypedStorage) -> bool:
+    """Whether only one tensor has it. The Python object counts too."""
+    return _C._storage_Use_Count(storage._cdata) <= 2
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
 def is_inside_function() -> bool:
@@ -72,15 +89,22 @@ def intercept_functions(intercept: Callable[..., Any]) -> None:
     _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
 
 
-def before_checkpoint_inputs(callback: Callable[[], None]) -> None:
-    """No mode sees a checkpoint save its inputs. In older versions of torch, a Function does it."""
-    if save := getattr(checkpoint, "_make_saved_tensor", None):
+def before_unseen_calls(callback: Callable[[], None]) -> None:
+    """Call this before TorchScript runs, and before a checkpoint saves an input."""
 
-        def after_callback(*args: Any, **kwargs: Any) -> Any:
-            callback()
-            return save(*args, **kwargs)
+    def wrap(place: object, name: str) -> None:
+        if original := getattr(place, name, None):  # Older checkpoints use a Function.
 
-        vars(checkpoint)["_make_saved_tensor"] = after_callback
+            @functools.wraps(original)
+            def after_callback(*args: Any, **kwargs: Any) -> Any:
+                callback()
+                return original(*args, **kwargs)
+
+            setattr(place, name, never_compiled(with_callees=False)(after_callback))
+
+    wrap(checkpoint, "_make_saved_tensor")
+    wrap(_C.ScriptFunction, "__call__")
+    wrap(_C.ScriptMethod, "__call__")
 
 
 def before_compiled_code(callback: Callable[[], None]) -> None:

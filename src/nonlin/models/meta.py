@@ -73,6 +73,13 @@ class Meta:
     saves: tuple[int, ...] = ()
     saves_output: bool = False
     saves_bytes: int = 0
+    # A view starts this far after its input does. Without an offset it is a copy, as of `reshape`.
+    is_view: bool = False
+    offset: int | None = None
+
+    @classmethod
+    def of_view(cls, result: Kind, offset: int | None) -> "Meta":
+        return cls(result, operators.argument(0), (0,), is_view=True, offset=offset)
 
 
 def find_meta(
@@ -172,7 +179,7 @@ def _projection(
     x, weight, bias = operators.call_with(
         lambda input, weight, bias=None: (input, weight, bias), arguments, names
     )
-    if len(x.shape) < 2 or not x.is_contiguous or weight.shape[1:] != x.shape[-1:]:
+    if len(x.shape) < 2 or x.strides[-1] != 1 or weight.shape[1:] != x.shape[-1:]:
         return None
     if names not in ((), ("bias",)) or (bias is not None and bias.shape != weight.shape[:1]):
         return None
@@ -234,11 +241,16 @@ def _tried(
 
 
 def _tiny(kind: Kind) -> Tensor:
-    """Its dimensions lie in memory in the same order. It is no leaf, so it may be written."""
+    """It has the same order of dimensions and the same gaps. Being no leaf, it may be written."""
     shape = _shrunken(kind.shape)
-    strides = _dense(shape, _order(kind.shape, kind.strides))
-    strides = tuple([new if old else 0 for new, old in zip(strides, kind.strides, strict=True)])
-    ones = torch.ones(math.prod(shape), dtype=kind.dtype, device=kind.device)
+    strides, step, dense_step = [0] * len(shape), 1, 1
+    for dim in _order(kind.shape, kind.strides):
+        if kind.strides[dim]:
+            has_gap = kind.strides[dim] != dense_step and kind.shape[dim] > 1
+            strides[dim] = 2 * step if has_gap else step
+            if kind.shape[dim] > 1:
+                step, dense_step = strides[dim] * shape[dim], kind.strides[dim] * kind.shape[dim]
+    ones = torch.ones(step, dtype=kind.dtype, device=kind.device)
     return ones.requires_grad_(kind.requires_grad).clone().as_strided(shape, strides)
 
 

@@ -12,21 +12,22 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from nonlin.models import internals
-from nonlin.models.deferred import Deferred, Expr, computed
-from nonlin.models.effects import EXPOSES_MEMORY, METADATA, READS_ONLY, RUNS_BACKWARD
+from nonlin.models import internals, logits
+from nonlin.models.deferred import Deferred, Expr, computed, is_pending
+from nonlin.models.effects import EXPOSES_MEMORY, MAKES_ARRAY, METADATA, READS_ONLY, RUNS_BACKWARD
+from nonlin.models.evaluation import cannot_wait_for, evaluate, require_unchanged
 from nonlin.models.internals import without_subclasses, without_torch_function
 from nonlin.models.operators import DEFERRABLE
 from nonlin.models.parsing import parse
 from nonlin.models.recording import RECORDER
-from nonlin.models.rules import FUSIONS, REPLACEMENTS
+from nonlin.models.rules import REPLACEMENTS
 from nonlin.models.state import State, settings_now
 from nonlin.ops import guard, recompute
 from nonlin.ops.observing import is_observed
 from nonlin.ops.shortcuts import OPEN_MODES, Shortcuts
 
-# These bound the work for each call, and how long a deferred call keeps its inputs alive.
-_MOST_PENDING, _DEEPEST, _MOST_PROJECTIONS = 16, 24, 2
+# It bounds the work for each call that is not deferred.
+_MOST_PENDING = 16
 _KNOWN = DEFERRABLE | set(REPLACEMENTS)
 _NOTHING = nullcontext()
 
@@ -45,8 +46,12 @@ class FusionMode(TorchFunctionMode):
         self.state = State(*settings_now())
         self._hooks, self._since = self.state.hooks, guard.next_sequence_nr()
         self._functions_entered = 0
+        # Memory that this call has given to an array, which may write to it unseen.
+        self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._pending: list[weakref.ref[Deferred]] = []
-        self._is_computing = False
+        # The state in which calls are being computed.
+        self._computing: State | None = None
+        self._has_finished = False
 
     @property
     def is_active(self) -> bool:
@@ -61,16 +66,51 @@ class FusionMode(TorchFunctionMode):
         if func in METADATA:
             with without_subclasses() if Deferred in types else _NOTHING:
                 return func(*args, **kwargs)
-        if func in _KNOWN or (type(func) is Shortcuts and not is_observed()):
+        if (
+            func in _KNOWN
+            or type(func) is Shortcuts
+            or (func in logits.VIEWS and Deferred in types)
+        ):
             with without_torch_function():
-                self._follow_state()
-                if self.state.hooks == self._hooks and not self._functions_entered:
-                    replace = REPLACEMENTS.get(func)
-                    if replace and (result := replace(self, *args, **kwargs)) is not None:
-                        return result
-                    if (result := self.defer(func, args, kwargs)) is not None:
-                        return result
+                if (result := self._handle(func, args, kwargs)) is not None:
+                    return result
         return self.run(func, args, kwargs, type(func) is Shortcuts)
+
+    def resume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A call on logits that have left the model. None if it needs their values."""
+        if not self._has_finished or (func not in _KNOWN and func not in logits.VIEWS):
+            return None
+        with without_torch_function():
+            try:
+                return self._handle(func, args, kwargs)
+            finally:
+                self.finish()
+
+    def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._follow_state()
+        if self.state.hooks != self._hooks or self._functions_entered:
+            return None
+        if type(func) is Shortcuts and is_observed():
+            return None
+        if replace := REPLACEMENTS.get(func):
+            return replace(self, *args, **kwargs)
+        if func in logits.VIEWS and args and type(args[0]) is Deferred:
+            view = self._defer_view(func, args, kwargs)
+            if view is not None or func not in DEFERRABLE:
+                return view
+        return self.defer(func, args, kwargs)
+
+    def _defer_view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        base = args[0].nonlin_expr
+        is_alike = base.state[:2] == self.state[:2] and not self.state.is_traced
+        if not is_alike or (meta := logits.view_meta(func, args, kwargs)) is None:
+            return None
+        if meta.returns_input:
+            return args[0]
+        expr = Expr(self, func, [base, *args[1:], *kwargs.values()], tuple(kwargs), [base], meta)
+        base.is_aliased = expr.is_aliased = True
+        self._pending.append(weakref.ref(result := expr.defer()))
+        return result
 
     def defer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result of a call, usually not yet computed, or None if torch has to run it now."""
@@ -79,10 +119,17 @@ class FusionMode(TorchFunctionMode):
         arguments, operands, meta = parsed
         if meta.returns_input:
             return args[0]
+        if self._shared and any(
+            isinstance(each, Tensor) and each.untyped_storage() in self._shared for each in operands
+        ):
+            return None
+        target = arguments[0]
+        if meta.inplace and is_pending(target) and (target.is_aliased or target.is_sealed):
+            return None
         expr = Expr(self, func, arguments, tuple(kwargs), operands, meta)
         if self.recorder is not None:
             expr.path = self.recorder.path
-        if expr.depth > 1 and (earlier := _cannot_wait_for(expr)):
+        if expr.depth > 1 and (earlier := cannot_wait_for(expr)):
             for each in earlier:
                 each.compute()
             if meta.inplace:  # Its target may be real by now.
@@ -108,15 +155,17 @@ class FusionMode(TorchFunctionMode):
                 self._follow_state()
                 for each in tensors:
                     if type(each) is Deferred:
-                        each.expr.compute()
+                        each.nonlin_expr.compute()
                 if func in RUNS_BACKWARD:
                     self.flush()
-                elif func not in READS_ONLY:
+                elif func not in READS_ONLY or "out" in kwargs:
                     self._flush_readers(tensors)
             if func in EXPOSES_MEMORY:
                 for each in tensors:
-                    if type(each) is Tensor and guard.has_storage(each):
+                    if type(each) in (Tensor, Parameter) and guard.has_storage(each):
                         recompute.mark_exposed(each)
+                        if func in MAKES_ARRAY:
+                            self._shared.add(each.untyped_storage())
             saving = _NOTHING if func in RUNS_BACKWARD else self.saving(tensors, is_kernel)
         with saving:
             return func(*args, **kwargs)
@@ -135,26 +184,33 @@ class FusionMode(TorchFunctionMode):
             return _NOTHING
         # A kernel's inputs are unpacked twice, which other hooks may not allow.
         is_needed = recompute.note_edits(inputs) or is_kernel
-        is_needed = is_needed and (self._is_computing or self.is_active)
+        is_needed = is_needed and (self._computing is not None or self.is_active)
         is_possible = is_needed and internals.allows_saved_tensor_hooks()
         return recompute.recomputing(self._since) if is_possible else _NOTHING
 
     def compute(self, expr: Expr) -> Tensor:
-        if self._is_computing:
-            return _evaluate(expr)
+        if (outer := self._computing) is not None and outer == expr.state:
+            return evaluate(expr)
         is_same = settings_now() == expr.state
         with without_torch_function(), _NOTHING if is_same else expr.state.restored():
-            self._is_computing = True
+            self._computing = expr.state
             try:
-                result = _evaluate(expr)
+                require_unchanged(expr)
+                result = evaluate(expr)
             except BaseException:
                 self._leave_hooks()
                 raise
             finally:
-                self._is_computing = False
-            for other in self._live():
-                other.refresh()
+                self._computing = outer
+            if outer is None:
+                self.refresh()
+                if self._has_finished:  # No mode would see a write to what has just become real.
+                    self.flush()
         return result
+
+    def refresh(self) -> None:
+        for expr in self._live():
+            expr.refresh()
 
     def note(self, calls: Sequence[Expr], name: Callable[[], str], reason: str) -> None:
         """Tell the report, if one is being recorded, that a kernel has run these calls."""
@@ -162,9 +218,26 @@ class FusionMode(TorchFunctionMode):
             self.recorder.add([call.path for call in calls], name(), reason)
 
     def flush(self) -> None:
-        """Compute all that the user's code can still reach."""
+        """Compute all that the user's code can still reach, unless no write can affect it."""
         for expr in self._live():
-            expr.compute()
+            if not expr.is_sealed:
+                expr.compute()
+
+    def finish(self) -> None:
+        """The module has returned. Only logits go on waiting, if a loss has come or may come."""
+        with without_torch_function():
+            can_wait = self.defers and not internals.is_inside_function()
+            for expr in self._live():
+                chain = logits.chain_of(expr) if is_pending(expr) else None
+                has_loss = chain is not None and any(call.has_loss for call in chain)
+                may_get_one = chain and expr.meta.result.requires_grad and logits.are_logits(expr)
+                if not (can_wait and (has_loss or may_get_one)):
+                    expr.compute()
+                elif not expr.is_sealed:
+                    logits.seal(expr)
+                    self.refresh()
+            self._has_finished, self._hooks = True, None
+            self.flush()
 
     def abandon(self, error: BaseException) -> None:
         """The module's call has raised, as a checkpoint's does once it has all that it needs."""
@@ -181,7 +254,7 @@ class FusionMode(TorchFunctionMode):
 
     def _live(self) -> list[Expr]:
         self._pending = [each for each in self._pending if type(each()) is Deferred]
-        return [each().expr for each in self._pending]  # type: ignore[union-attr]
+        return [each().nonlin_expr for each in self._pending]  # type: ignore[union-attr]
 
     def _follow_state(self) -> None:
         if (settings := settings_now()) != self.state:
@@ -206,33 +279,11 @@ def current_mode() -> FusionMode | None:
     return None
 
 
-def _evaluate(expr: Expr) -> Tensor:
-    if expr.depth > 1:
-        # A value that the user's code can still reach may get a hook, so it needs its own node.
-        for earlier in [each for each in expr.graph()[:-1] if each.deferred() is not None]:
-            earlier.compute()
-    for rule in FUSIONS:
-        if (result := rule(expr)) is not None:
-            return expr.finish(result)
-    return expr.finish(expr.replay())
-
-
-def _cannot_wait_for(expr: Expr) -> list[Expr]:
-    """Which of the calls before a new one are to run now."""
-    if (is_deep := expr.depth > _DEEPEST) or expr.meta.jumps:
-        return [
-            e for e in expr.operands if type(e) is Expr and (is_deep or not e.meta.is_projection)
-        ]
-    if expr.projections > (0 if expr.meta.reduces else _MOST_PROJECTIONS):  # A block has ended.
-        return [each for each in expr.graph()[:-1] if each.meta.is_projection][-1:]
-    return []
-
-
 def _tensors_in(values: Any) -> list[Tensor]:
     found = []
     for each in values:
         if isinstance(each, Tensor):
             found.append(each)
-        elif type(each) in (list, tuple):
+        elif isinstance(each, (list, tuple)):
             found += _tensors_in(each)
     return found

@@ -6,6 +6,7 @@ This runs for every known call, so all that follows from the kinds of the argume
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -18,6 +19,8 @@ from nonlin.models.state import State
 from nonlin.ops.guard import KERNEL_DTYPES, base_of
 
 _SETTINGS = {type(None), bool, str, torch.dtype, torch.device, torch.memory_format, Formula}
+# These refuse some numbers, so each needs its own trial.
+_CHECK_NUMBERS = {F.hardtanh, F.softshrink, F.celu}
 _MOST_KNOWN = 4096
 
 _known: dict[tuple[Any, ...], Meta | None] = {}
@@ -32,11 +35,13 @@ def parse(
     arguments = [*args, *kwargs.values()]
     operands: list[Any] = []
     key = [getattr(func, "key", func), state.grad_enabled, state.autocast, thresholds.DEFERRED]
-    key += kwargs
+    key += torch.get_default_dtype(), *kwargs
     for index, each in enumerate(arguments):
         kind = type(each)
         if kind is Deferred:
-            expr = each.expr
+            expr = each.nonlin_expr
+            if expr.tensor is None and expr.state is not state and expr.state[:2] != state[:2]:
+                expr.compute()  # Logits from another grad mode.
             if expr.tensor is None:
                 arguments[index] = expr
                 operands.append(expr)
@@ -44,14 +49,14 @@ def parse(
                 continue
             arguments[index], each, kind = expr.tensor, expr.tensor, Tensor
         if kind is Tensor or kind is Parameter:
-            if not _has_own_memory(each):
+            if not _has_own_memory(each, state):
                 return None
             operands.append(each)
             key += each.dtype, each.shape, each.stride(), each.requires_grad, each.device
         elif kind in _SETTINGS:
             key.append(each)
         elif kind is int or isinstance(each, float):
-            key += (kind, each) if is_constant(each) else (kind,)
+            key += (kind, each) if is_constant(each) or func in _CHECK_NUMBERS else (kind,)
         elif isinstance(each, list | tuple) and all(type(item) is int for item in each):
             key.append(tuple(each))
         else:
@@ -63,13 +68,17 @@ def parse(
     return meta and (arguments, operands, meta)  # type: ignore[return-value]
 
 
-def _has_own_memory(tensor: Tensor) -> bool:
-    """False if a NumPy array could write to it unseen. Weights are often mapped from a file."""
+def _has_own_memory(tensor: Tensor, state: State) -> bool:
+    """False if a NumPy array could write to it unseen. Weights are often mapped from a file.
+
+    Reading it as an array between a checkpoint's two runs must not change what they do.
+    """
     try:
         storage = tensor.untyped_storage()
     except NotImplementedError:
         return False
-    return (storage.resizable() or type(base_of(tensor)) is Parameter) and not tensor.is_nested
+    is_own = storage.resizable() or state.hooks or type(base_of(tensor)) is Parameter
+    return bool(is_own) and not tensor.is_nested
 
 
 def _find(func: Any, arguments: list[Any], names: tuple[str, ...], state: State) -> Meta | None:

@@ -27,16 +27,17 @@ class Use(NamedTuple):
 class Pattern:
     """The `formula` of the `leaves`, of which the first `inputs` are large, and the `numbers`."""
 
-    def __init__(self, calls: list[Expr]) -> None:
+    def __init__(self, calls: list[Expr], input_shape: tuple[int, ...] | None = None) -> None:
         root, result = calls[-1], calls[-1].meta.result
+        shape = input_shape or result.shape
         places = [(i, index) for i, call in enumerate(calls) for index in call.meta.variables]
         given = {place: calls[place[0]].arguments[place[1]] for place in places}
         self.numbers = [place for place in places if isinstance(given[place], int | float)]
         first = {identity(given[p]): p for p in reversed(places) if p not in self.numbers}
         leaves = sorted(first[key] for key in first.keys() - set(map(id, calls)))
-        self.leaves = sorted(leaves, key=lambda place: kind_of(given[place]).shape != result.shape)
+        self.leaves = sorted(leaves, key=lambda place: kind_of(given[place]).shape != shape)
         kinds = [kind_of(given[place]) for place in self.leaves]
-        self.inputs = sum(kind.shape == result.shape for kind in kinds)
+        self.inputs = sum(kind.shape == shape for kind in kinds)
         self.formula = self._formula(calls)
 
         self.needs_grad = result.requires_grad and root.state.grad_enabled

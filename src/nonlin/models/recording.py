@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nonlin.ops.guard import function_modes
+
 RECORDER: ContextVar["Recorder | None"] = ContextVar("nonlin recorder", default=None)
 
 
@@ -16,7 +18,8 @@ class Recorder:
     def __init__(self) -> None:
         # For each module's path and each formula's name, why its kernel gains.
         self.kernels: dict[tuple[str, str], str] = {}
-        # The modules that had a share in a kernel.
+        # The modules whose calls were followed, and those that had a share in a kernel.
+        self.followed: set[str] = set()
         self.fused: set[str] = set()
         # For each module that ran, the dtype and size of its first input, if that was a tensor.
         self.inputs: dict[str, tuple[torch.dtype, int] | None] = {}
@@ -39,12 +42,17 @@ class Recorder:
         paths = {module: path for path, module in model.named_modules()}
 
         def enter(module: nn.Module, args: Any) -> None:
+            if torch.compiler.is_compiling():
+                return
             self._running.append(paths[module])
+            if any(getattr(mode, "recorder", None) and mode.is_active for mode in function_modes()):
+                self.followed.add(self.path)
             x = args[0] if args and isinstance(args[0], Tensor) else None
             self.inputs[self.path] = None if x is None else (x.dtype, x.numel())
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
-            self._running.pop()
+            if not torch.compiler.is_compiling():
+                self._running.pop()
 
         with ExitStack() as undo:
             for module in paths:

@@ -67,7 +67,7 @@ def functions_named(module: nn.Module) -> set[str]:
     """The names that the module's code may call, with what earlier swaps made of them."""
     cls = type(module)
     original, earlier = vars(cls).get(_RECIPE, (cls, ()))
-    words = {word.strip("_") for word in words_in_forward(original) if not hasattr(module, word)}
+    words = {word.strip("_") for word in words_in_forward(original)}
     for each in earlier:
         words = (words - each.old) | {identity_of(each.new)}
     return words

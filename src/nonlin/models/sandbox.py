@@ -28,6 +28,8 @@ _CALLERS = _HOOK_TABLES | {"forward", "_old_forward", "_hf_hook", "_compiled_cal
 
 
 def takes_one_argument(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     forward = type(module).forward
     if forward is nn.Module.forward:
         return False

@@ -1,7 +1,9 @@
 """What a module's code seems to call. It informs reports and thresholds, and never a result."""
 
+import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 
@@ -15,7 +17,8 @@ _MOST_FUNCTIONS = 64
 def words_in_forward(cls: type, with_helpers: bool = False) -> frozenset[str]:
     """The names and keywords in a class's forward, and in the methods that it mentions.
 
-    Helpers are the global functions that those mention.
+    An attribute of the module itself is given as "self.name". Helpers are the global functions that
+    those mention.
     """
     words: set[str] = set()
     functions = [inspect.getattr_static(cls, "forward", None)]
@@ -23,14 +26,20 @@ def words_in_forward(cls: type, with_helpers: bool = False) -> frozenset[str]:
         function = inspect.unwrap(each) if isinstance(each, FunctionType) else None
         if isinstance(function, FunctionType) and len(functions) < _MOST_FUNCTIONS:
             words.update(names := list(_in_code(function.__code__)))
-            found = [inspect.getattr_static(cls, name, None) for name in names]
+            found = [
+                inspect.getattr_static(cls, name.removeprefix("self."), None) for name in names
+            ]
             found += [function.__globals__.get(name) for name in names if with_helpers]
             functions += [f for f in found if isinstance(f, FunctionType) and f not in functions]
     return frozenset(words)
 
 
 def _in_code(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if step.opcode in dis.hasname:
+            # From Python 3.13 one instruction may load two variables.
+            is_own = before.argrepr.rpartition(" ")[2] == "self"
+            yield f"self.{step.argval}" if is_own else step.argval
     for constant in code.co_consts:
         if isinstance(constant, tuple):
             yield from (word for word in constant if isinstance(word, str))
@@ -46,7 +55,8 @@ def may_drop(module: nn.Module) -> bool:
         return False
     cls: type = type(module)
     words = words_in_forward(cls, with_helpers=True)
-    if words.isdisjoint(_DROPOUTS - module._modules.keys()):
+    holds_one = "self.dropout" in words and callable(vars(module).get("dropout"))
+    if words.isdisjoint(_DROPOUTS) and not holds_one:
         return False
     rates = [v for name, v in vars(module).items() if "drop" in name and isinstance(v, int | float)]
     return not rates or any(rates)

@@ -98,7 +98,9 @@ def _fusible(graph: list[Expr]) -> tuple[list[Expr], list[Expr]]:
     gates = []
     for call in graph:
         meta = call.meta
-        if meta.node is None or (call is not root and (call.is_reachable or meta.is_random)):
+        if meta.node is None or meta.is_view:
+            continue
+        if call is not root and (call.is_reachable or meta.is_random):
             continue
         extent = kind_of(call.operands[0]).shape if meta.reduces else shape
         if extent != shape or meta.result.shape not in (shape, (*shape[:-1], 1)):

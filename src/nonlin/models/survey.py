@@ -49,7 +49,7 @@ def _from_source(module: nn.Module, dropout: bool) -> Iterator[tuple[str | None,
         return
     held = {getattr(each, "__name__", None) for each in vars(module).values() if callable(each)}
     cls: type = type(module)
-    words = words_in_forward(cls) - module._modules.keys()
+    words = words_in_forward(cls)
     for name in _CALLED:
         if name in held or name in words:
             yield name, "it is called as a function", True
@@ -82,15 +82,15 @@ def _examples(module: nn.Module) -> Iterator[Tensor]:
 def _deferred_by(module: nn.Module, x: Tensor) -> tuple[str, str, bool] | None:
     with Scope(None, FusionMode(dropout=False)):
         given: Any = x * 1  # Deferred itself, so that an operation in place is too.
-        start: Any = given.expr
+        start: Any = given.nonlin_expr
         try:
             output = module.forward(given)
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return None
         del given
-        if type(output) is not Deferred or output.expr is start:
+        if type(output) is not Deferred or output.nonlin_expr is start:
             return None
-        root = output.expr
+        root = output.nonlin_expr
         del output
         start.finish(x)  # Which the formula starts from.
     graph = largest_subgraph(root)

@@ -9,6 +9,8 @@ TRAINING = 2**17
 INFERENCE = 2**19
 # The result of a call that is deferred.
 DEFERRED = 2**16
+# The logits of a loss that is fused with its head.
+LOSS = 2**19
 # torch draws its mask one element at a time.
 DROPOUT = 2**14
 # A GPU finishes this many times more elements while the host prepares the next launch.

@@ -18,6 +18,7 @@ from nonlin.nn.extended import (
 )
 from nonlin.nn.feed_forward import FeedForward
 from nonlin.nn.gated import GEGLU, GLU, BilinearGLU, ClampedSwiGLU, Gated, Maxout, ReGLU, SwiGLU
+from nonlin.nn.losses import CrossEntropyLoss, LinearCrossEntropyLoss
 from nonlin.nn.random import AlphaDropout, Dropout, StochasticGate
 from nonlin.nn.rows import LayerNorm, LogSoftmax, RMSNorm, Softmax
 from nonlin.nn.standard import (
@@ -59,6 +60,7 @@ __all__ = [
     "AlphaDropout",
     "BilinearGLU",
     "ClampedSwiGLU",
+    "CrossEntropyLoss",
     "Dropout",
     "FeedForward",
     "GELUTanh",
@@ -72,6 +74,7 @@ __all__ = [
     "Laplace",
     "LayerNorm",
     "LeakyReLU",
+    "LinearCrossEntropyLoss",
     "LogSigmoid",
     "LogSoftmax",
     "Maxout",

@@ -65,6 +65,12 @@ def uses_kernel(*values: Any) -> bool:
     return not is_on_gpu or _share_a_served_device(values)
 
 
+def is_plain_weight(tensor: Any) -> bool:
+    """Whether it is an ordinary tensor. Asking for its address would end a copy-on-write."""
+    is_plain = type(tensor) in _PLAIN_TYPES and tensor.dtype in KERNEL_DTYPES
+    return is_plain and bool(_SERVED[_keys_of(tensor).raw_repr()])
+
+
 def is_traced() -> bool:
     """Whether something rules a kernel out that a `recogniser` would not notice."""
     return bool(

@@ -141,7 +141,10 @@ def _output_of(node: Any, since: int) -> _Saved | None:
     if node is None or guard.age_of(node) < since or "nonlin edited" in node.metadata:
         return None
     known = node.metadata.get("nonlin output")
-    output = (known and known()) or _new_output_of(node, since)
+    try:
+        output = (known and known()) or _new_output_of(node, since)
+    except RuntimeError:  # A backward pass has freed what the node saved.
+        return None
     if output is not None:
         node.metadata["nonlin output"] = weakref.ref(output)
     return output

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nonlin.activations.random import dropouts
 from nonlin.models.deferred import Expr
-from nonlin.models.rules import attention, dropout, formula, norm, sparse, synonyms
+from nonlin.models.rules import attention, dropout, formula, loss, norm, sparse, synonyms
 
 # When a deferred result is needed, these are tried in order. Each gives the result from a kernel,
 # or None. If all give None, the call runs as it was written, on operands computed the same way.
@@ -26,6 +26,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.dropout: dropout.replace_builtin,
     dropouts: dropout.replace_own,
     F.scaled_dot_product_attention: attention.replace,
+    F.cross_entropy: loss.replace,
     Tensor.type_as: synonyms.type_as,
     torch.var_mean: synonyms.var_mean,
     torch.prelu: synonyms.prelu,

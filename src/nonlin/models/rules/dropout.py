@@ -34,10 +34,10 @@ def replace_own(mode: Any, input: Tensor, p: float, inplace: bool) -> Tensor | N
     """Whether it is deferred or not, one seed gives one mask."""
     if not 0 < p < 1 or input.numel() < thresholds.on(input.is_cpu, thresholds.DROPOUT):
         return None
-    is_pending = type(input) is Deferred and input.expr.tensor is None
+    is_pending = type(input) is Deferred and input.nonlin_expr.tensor is None
     if is_pending and input.is_contiguous() and input.is_floating_point():
         return mode.defer(SeededDropout(float(p), draw_seeds(input), inplace), (input,), {})
-    if not uses_kernel(input := computed(input)):
+    if not uses_kernel(input := computed(input)) or 0 in input.stride():
         return None
     mode.note([], lambda: "dropout", REASON)
     return mode.run(dropout, (input, p, True, inplace), {}, is_kernel=True)

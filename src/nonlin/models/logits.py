@@ -1,0 +1,140 @@
+"""An output head's deferred result, which may wait for a loss after the model has returned."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nonlin.models import snapshots
+from nonlin.models.deferred import Deferred, Expr, is_pending, kind_of
+from nonlin.models.effects import named
+from nonlin.models.meta import Kind, Meta
+
+VIEWS = frozenset(
+    named(Tensor, "view reshape flatten contiguous transpose permute squeeze narrow __getitem__")
+    | named(torch, "reshape flatten transpose permute squeeze narrow")
+)
+
+
+def chain_of(expr: Expr) -> list[Expr] | None:
+    """One projection, then the pointwise calls and views that lead from it to `expr`."""
+    chain = [expr]
+    for call in chain:
+        if call.meta.is_projection:
+            continue
+        if call.meta.node is None or call.meta.reduces or call.meta.is_random:
+            return None
+        for each in call.operands:
+            if is_pending(each):
+                chain += [each] * (each not in chain)
+            elif (kind := kind_of(each)).numel > max(kind.shape, default=1):
+                return None
+    chain.sort(key=lambda call: call.serial)
+    projections = [call for call in chain if call.meta.is_projection]
+    return chain if projections == chain[:1] else None
+
+
+def is_head(shape: tuple[int, ...]) -> bool:
+    """Whether a weight widens more than a feed-forward block does."""
+    return len(shape) == 2 and shape[0] > min(max(4 * shape[1], 999), max(shape[1], 2**14))
+
+
+def are_logits(expr: Expr) -> bool:
+    chain = chain_of(expr)
+    return chain is not None and is_head(kind_of(chain[0].arguments[1]).shape)
+
+
+def seal(expr: Expr) -> None:
+    """Give the calls inputs that no later write can reach, such as the optimiser's."""
+    for call in chain_of(expr) or ():
+        for index, each in enumerate(call.arguments):
+            if isinstance(each, Expr | Tensor) and (
+                call.meta.is_projection or not is_pending(each)
+            ):
+                with call.state.restored():
+                    tensor = each.compute() if isinstance(each, Expr) else each
+                    is_private = isinstance(each, Expr) and each.is_private and each.users == 1
+                    is_weight = call.meta.is_projection and index == 1
+                    call.arguments[index] = snapshots.take(tensor, is_private, is_weight)
+        call.operands = [each for each in call.arguments if isinstance(each, Expr | Tensor)]
+        call.versions = ()
+        call.state = call.state._replace(hooks=None)  # They may be gone by the time that it runs.
+
+
+def view_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Meta | None:
+    """Of a view of deferred logits, or a copy of one. None if it needs any other tensor."""
+    tensor, *others = args
+    given = [part for each in others for part in (each if type(each) is tuple else [each])]
+    if type(tensor) is not Deferred or any(isinstance(each, Tensor | list) for each in given):
+        return None
+    if not is_pending(tensor.nonlin_expr) or not are_logits(tensor.nonlin_expr):
+        return None
+    kind = tensor.nonlin_expr.meta.result
+    model = torch.empty_strided(kind.shape, kind.strides, dtype=kind.dtype, device="meta")
+    result = func(model, *others, **kwargs)
+    if result is model:
+        return Meta(kind, returns_input=True)
+    is_alias = result.untyped_storage() is model.untyped_storage()
+    is_copy = func in (
+        Tensor.contiguous,
+        Tensor.reshape,
+        Tensor.flatten,
+        torch.reshape,
+        torch.flatten,
+    )
+    if result.dtype != kind.dtype or not result.numel() or not (is_alias or is_copy):
+        return None
+    found = Kind(kind.dtype, result.shape, result.stride(), kind.requires_grad, kind.device)
+    return Meta.of_view(found, result.storage_offset() if is_alias else None)
+
+
+def tokens_of(chain: list[Expr]) -> tuple[Tensor, int] | None:
+    """For the chain's result: each row's index among the projection's, and the classes' dimension.
+
+    The indices have the result's shape, with one in place of the classes. None if a view has mixed
+    the classes with the rows, or cut them.
+    """
+    *rows, classes = chain[0].meta.result.shape
+    indices = torch.arange(
+        chain[0].meta.result.numel // classes, device=chain[0].meta.result.device
+    )
+    found = {chain[0]: (indices.view(*rows, 1), len(rows))}
+    for call in chain[1:]:
+        sources = [found[each] for each in call.operands if is_pending(each)]
+        indices, dim = sources[0]
+        has_vector = any(not is_pending(e) and kind_of(e).numel > 1 for e in call.operands)
+        if any(each[0] is not indices for each in sources) or (
+            has_vector and dim != indices.ndim - 1
+        ):
+            return None
+        if call.meta.is_view:
+            if (moved := _through_view(indices, dim, call, classes)) is None:
+                return None
+            indices, dim = moved
+        found[call] = indices, dim
+    return found[chain[-1]]
+
+
+def _through_view(indices: Tensor, dim: int, view: Expr, classes: int) -> tuple[Tensor, int] | None:
+    before, after, offset = kind_of(view.arguments[0]), view.meta.result, view.meta.offset
+    if offset is None:  # A copy, with the elements in the same order.
+        is_last = dim == indices.ndim - 1 and after.shape[-1:] == (classes,)
+        return (indices.reshape(*after.shape[:-1], 1), len(after.shape) - 1) if is_last else None
+    source, target = _without_classes(before, classes), _without_classes(after, classes)
+    if source is None or target is None or source[2] != dim or offset % classes:
+        return None
+    memory = indices.new_empty(1 + sum((n - 1) * step for n, step in zip(*source[:2], strict=True)))
+    memory.as_strided(*source[:2]).copy_(indices)
+    return memory.as_strided(*target[:2], offset // classes), target[2]
+
+
+def _without_classes(kind: Kind, classes: int) -> tuple[list[int], list[int], int] | None:
+    """The shape and strides if each row were one element, and the dimension of the classes."""
+    pairs = list(zip(kind.shape, kind.strides, strict=True))
+    if (classes, 1) not in pairs:
+        return None
+    dim = pairs.index((classes, 1))
+    pairs[dim] = 1, 0
+    if any(length > 1 and stride % classes for length, stride in pairs):
+        return None
+    return [length for length, _ in pairs], [stride // classes for _, stride in pairs], dim

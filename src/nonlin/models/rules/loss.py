@@ -1,0 +1,135 @@
+"""Projection, pointwise steps and views, cross-entropy: one loss that never holds the logits."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nonlin.activations.losses import are_served, loss_dtype
+from nonlin.formula import Formula
+from nonlin.models import internals, logits, thresholds
+from nonlin.models.deferred import Deferred, Expr, is_pending
+from nonlin.models.history import Call, Shell
+from nonlin.models.pattern import Pattern
+from nonlin.models.subgraph import Subgraph
+from nonlin.ops import loss, uses_kernel
+from nonlin.ops.guard import direct_apply, is_plain_weight
+from nonlin.ops.rowwise import by_autograd
+
+
+def replace(
+    mode: Any,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    if type(input) is not Deferred or (size_average, reduce) != (None, None) or not uses_kernel():
+        return None
+    expr, targets = (
+        input.nonlin_expr,
+        loss.Targets(target, weight, ignore_index, reduction, label_smoothing),
+    )
+    chain = logits.chain_of(expr) if is_pending(expr) and expr.state[:2] == mode.state[:2] else None
+    if chain is None or input.numel() < thresholds.on(input.is_cpu, thresholds.LOSS):
+        return None
+    dtype, found = loss_dtype(input.dtype, input.device, weight), logits.tokens_of(chain)
+    if dtype is None or found is None or found[1] != 1 or not input.is_floating_point():
+        return None
+    head, tokens = chain[0], found[0].squeeze(1)
+    logits.seal(expr)
+    mode.refresh()
+    x, *weights = head.values()
+    formula, parameters = _formula(chain)
+    if not is_plain_weight(weights[0]) or not are_served(
+        tokens.shape, weights[0], parameters, targets
+    ):
+        return None
+
+    mode.note(chain[:1], lambda: "linear_cross_entropy", "the logits are computed only if read")
+    rows = x.reshape(-1, x.shape[-1])
+    if tokens.numel() != len(rows) or not tokens.is_contiguous() or _moves_rows(chain):
+        rows = rows.index_select(0, tokens.flatten())
+    bias = weights[1] if weights[1:] else None
+    product = head.meta.result.dtype
+    result = loss.from_projection(rows, weights[0], bias, formula, parameters, targets, product)
+    return _watching(result, chain, targets).to(dtype)
+
+
+def _moves_rows(chain: list[Expr]) -> bool:
+    return any(call.meta.is_view and not call.meta.result.is_contiguous for call in chain)
+
+
+def _formula(chain: list[Expr]) -> tuple[Formula, list[Any]]:
+    if not chain[1:]:
+        return loss.IDENTITY, []
+    graph = Subgraph.of(chain[1:], Pattern(chain[1:], chain[0].meta.result.shape))
+    return _keep(graph.pattern.formula), [*graph.leaves[1:], *graph.numbers]
+
+
+@functools.lru_cache(maxsize=32)
+def _keep(formula: Formula) -> Formula:
+    """Its kernels live as long as it does."""
+    return formula
+
+
+def _watching(result: Tensor, chain: list[Expr], targets: loss.Targets) -> Tensor:
+    """The loss has gone past tensors that the user's code can reach, and may yet put hooks on."""
+    first, *later = [call for call in chain if call.is_reachable]
+    first.has_loss = True
+    if not first.meta.result.requires_grad or not result.requires_grad:
+        return result
+    for call in later:
+        call.is_bypassed = True
+    if first.shell is None:
+        first.shell = Shell(first.meta.result, first.call, first.leaves)
+    others = [each for key, each in chain[-1].leaves.items() if key not in first.leaves]
+    labels = targets._replace(labels=targets.labels.clone())
+    work = first.shell, first.call, chain[-1].call, labels, others
+    return _record(work, result, first.shell.tensor, *others)
+
+
+class ThroughLogits(torch.autograd.Function):
+    """Passes the gradient to the fused loss or, if someone wants to see theirs, to the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, work: Any, fused: Tensor, *logits_and_others: Tensor) -> Tensor:
+        ctx.parts = work
+        ctx.set_materialize_grads(False)
+        return fused.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        parts, needed = ctx.parts, ctx.needs_input_grad[2:]
+        if not internals.keeps_graph():  # A loss that is kept must not keep a weight's snapshot.
+            ctx.parts = None
+        if grad_output is None or parts is None or not parts[0].is_watched:
+            return None, grad_output, *[None] * len(needed)
+        _, first, last, targets, others = parts
+        with torch.no_grad():
+            values = [first.result({}).requires_grad_(), *others]
+        found = iter(
+            by_autograd(_loss_of(first, last, targets, others))(values, needed, grad_output)
+        )
+        return None, None, *[next(found) if each else None for each in needed]
+
+
+def _loss_of(
+    first: Call, last: Call, targets: loss.Targets, others: list[Tensor]
+) -> Callable[..., Tensor]:
+    weight = None if targets.weight is None else targets.weight.float()
+
+    def function(*values: Tensor) -> Tensor:
+        known = dict(zip(map(id, [first, *others]), values, strict=True))
+        return targets._replace(weight=weight).in_torch(last.result(known).float())
+
+    return function
+
+
+_record: Any = direct_apply(ThroughLogits)

@@ -1,0 +1,83 @@
+"""A projection and its loss, a chunk of tokens at a time, so that the logits are never whole."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nonlin.ops.loss.rows import Rows
+
+# A chunk's logits take about this much, unless its products would then be too thin to be quick.
+_BYTES = {"cpu": 48 * 2**20, "cuda": 512 * 2**20}
+_FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
+# The classes whose 16-bit gradient is made at once, before it is added to the float32 sum.
+_SLAB = {"cpu": 2**13, "cuda": 2**16}
+
+
+def project_and_score(
+    rows: Rows,
+    operands: Sequence[Any],
+    table: Tensor,
+    dtype: torch.dtype,
+    grad_losses: Tensor | None,
+    needed: Sequence[bool],
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each token's loss and, given their gradient, the float32 gradients that are `needed`.
+
+    Those are of the `operands`: the input, the weight, the bias and the formula's parameters.
+    The products are in `dtype`.
+    """
+    input, weight, bias = (None if each is None else each.to(dtype) for each in operands[:3])
+    assert input is not None and weight is not None
+    (tokens, _), classes, kind = input.shape, len(weight), input.device.type
+    grads = [
+        torch.zeros(each.shape, dtype=torch.float32, device=input.device) if is_needed else None
+        for each, is_needed in zip(operands, needed, strict=True)
+    ]
+    losses = table.new_zeros(tokens)
+    # Counting the tokens that are left would make the host wait for a GPU.
+    kept = table[:, 1:].any(1).nonzero().view(-1) if input.is_cpu else None
+    count = tokens if kept is None else len(kept)
+    size = _chunk_size(count, classes * dtype.itemsize, kind)
+    buffer = input.new_empty(min(size, count), classes)
+    for start in range(0, count, size):
+        chosen = slice(start, start + size) if kept is None else kept[start : start + size]
+        x, entries = input[chosen], table[chosen]
+        logits = buffer[: len(x)]
+        if bias is None:
+            torch.mm(x, weight.T, out=logits)
+        else:
+            torch.addmm(bias, x, weight.T, out=logits)
+        losses[chosen], statistics = rows.losses(logits, entries)
+        if grad_losses is None:
+            continue
+        grad_logits, *of_parameters = rows.gradients(
+            logits, entries, statistics, grad_losses[chosen], needed[3:], overwrite=True
+        )
+        if grads[0] is not None:
+            grads[0][chosen] = (grad_logits @ weight).float()
+        if grads[1] is not None:
+            _add_product(grads[1], grad_logits.T, x)
+        if grads[2] is not None:
+            grads[2] += grad_logits.sum(0)
+        for total, part in zip(compress(grads[3:], needed[3:]), of_parameters, strict=True):
+            total += part  # type: ignore[operator]
+    return losses, grads
+
+
+def _chunk_size(tokens: int, row_bytes: int, kind: str) -> int:
+    """Chunks are of about equal size, and an eighth of the tokens at most, if there are many."""
+    most = max(min(_BYTES[kind] // row_bytes, tokens // 8), _FEWEST_TOKENS[kind])
+    chunks = max(1, -(-tokens // most))
+    return max(1, -(-tokens // (8 * chunks))) * 8
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+        return
+    slab = _SLAB[total.device.type]
+    for part, rows in zip(total.split(slab), a.split(slab), strict=True):
+        part += rows @ b

@@ -1,0 +1,160 @@
+"""The two losses as autograd nodes. The caller has found that kernels may run on its tensors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonlin.formula import Formula
+from nonlin.formula.formula import X
+from nonlin.kernels.operands import joined, split
+from nonlin.ops.elementwise import pointwise
+from nonlin.ops.guard import direct_apply, uses_kernel
+from nonlin.ops.loss.chunks import project_and_score
+from nonlin.ops.loss.rows import Rows
+from nonlin.ops.loss.targets import Targets
+from nonlin.ops.rowwise import by_autograd
+
+IDENTITY = Formula([X], [X])
+
+
+def from_logits(logits: Tensor, targets: Targets) -> Tensor:
+    """The float32 loss of a matrix of logits. Backward keeps them, and no probabilities."""
+    loss = _record_logits(_own(targets), logits)
+    return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
+
+
+def from_projection(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    formula: Formula,
+    parameters: Sequence[Any],
+    targets: Targets,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The float32 loss of `formula` of the projection of a matrix, which is computed in `dtype`."""
+    tensors, numbers = split(parameters)
+    is_number = [type(each) is float for each in parameters]
+    # float16 gradients would underflow without the factor that a loss scaler gives in backward.
+    is_early = torch.is_grad_enabled() and targets.reduction != "none" and dtype != torch.float16
+    head = _Head(formula, is_number, numbers, _own(targets), dtype, is_early)
+    loss = _record_projection(head, input, weight, bias, *tensors)
+    return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
+
+
+def _own(targets: Targets) -> Targets:
+    """With flat labels, in copies that the caller's later changes cannot reach."""
+    weight = None if targets.weight is None else targets.weight.float().clone()
+    return targets._replace(labels=targets.labels.flatten().clone(), weight=weight)
+
+
+def _reduced(losses: Tensor, divisor: Tensor, targets: Targets) -> Tensor:
+    if targets.reduction == "none":
+        return losses
+    return (losses.sum(dtype=torch.float64) / divisor).float()
+
+
+def _grad_losses(grad_output: Tensor, divisor: Tensor, tokens: int) -> Tensor:
+    """If no token counts, the mean is NaN and, as in torch, the gradients are zero."""
+    return (grad_output / divisor).where(divisor != 0, 0).expand(tokens)
+
+
+def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def _in_torch(
+    function: Callable[..., Tensor], values: Sequence[Any], needed: Sequence[bool], grad: Tensor
+) -> list[Tensor | None]:
+    """Gradients that can be differentiated again, or traced."""
+    with _without_autocast(grad):
+        found = iter(by_autograd(function)(values, needed, grad))
+    return [next(found) if each else None for each in needed]
+
+
+class NonlinCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, targets: Targets, logits: Tensor) -> Tensor:
+        classes = logits.shape[1]
+        ctx.targets, ctx.rows = targets, Rows(IDENTITY, (), targets, classes)
+        ctx.table, ctx.divisor = targets.table(classes)
+        losses, ctx.statistics = ctx.rows.losses(logits, ctx.table)
+        ctx.save_for_backward(logits)
+        return _reduced(losses, ctx.divisor, targets)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        (logits,) = ctx.saved_tensors
+        if torch.is_grad_enabled() or not uses_kernel(logits, grad_output):
+            loss = lambda logits: ctx.targets.in_torch(logits.float())  # noqa: E731
+            return None, *_in_torch(loss, [logits], [True], grad_output)
+        grad_losses = _grad_losses(grad_output, ctx.divisor, len(logits))
+        return None, *ctx.rows.gradients(logits, ctx.table, ctx.statistics, grad_losses, (), False)
+
+
+class _Head(NamedTuple):
+    formula: Formula
+    is_number: list[bool]
+    numbers: list[float]
+    targets: Targets
+    dtype: torch.dtype
+    # Whether forward computes the gradients too, which spares backward a second projection.
+    is_early: bool
+
+    def run(
+        self, tensors: Sequence[Any], grad_output: Tensor | None, needed: Sequence[bool]
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        input, weight, bias, *others = tensors
+        parameters = joined(self.is_number, others, self.numbers)
+        table, divisor = self.targets.table(len(weight))
+        rows = Rows(self.formula, parameters, self.targets, len(weight))
+        grad_losses = (
+            None if grad_output is None else _grad_losses(grad_output, divisor, len(input))
+        )
+        flags = [*needed[:3], *joined(self.is_number, needed[3:], [False] * len(self.numbers))]
+        with _without_autocast(input):
+            operands = [input, weight, bias, *parameters]
+            losses, grads = project_and_score(rows, operands, table, self.dtype, grad_losses, flags)
+        of_tensors = [g for g, each in zip(grads, operands, strict=True) if type(each) is not float]
+        return _reduced(losses, divisor, self.targets), of_tensors
+
+    def in_torch(self, *tensors: Any) -> Tensor:
+        operands: Any = [None if each is None else each.to(self.dtype) for each in tensors[:3]]
+        logits = F.linear(*operands)
+        parameters = joined(self.is_number, tensors[3:], self.numbers)
+        return self.targets.in_torch(pointwise(self.formula, logits.float(), *parameters))
+
+
+class NonlinLinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, head: _Head, *tensors: Any) -> Tensor:
+        is_early = head.is_early and any(ctx.needs_input_grad)
+        needed = [is_early and each for each in ctx.needs_input_grad[1:]]
+        one = tensors[0].new_ones((), dtype=torch.float32) if is_early else None
+        loss, grads = head.run(tensors, one, needed)
+        ctx.head, ctx.grads = head, grads if is_early else None
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        # They are given away, so a second pass through a retained graph computes its own.
+        grads, ctx.grads, needed = ctx.grads, None, ctx.needs_input_grad[1:]
+        if grad_output is None:
+            return None, *[None] * len(needed)
+        tensors = ctx.saved_tensors
+        if torch.is_grad_enabled() or not uses_kernel(grad_output):
+            return None, *_in_torch(ctx.head.in_torch, tensors, needed, grad_output)
+        if grads is None:
+            return None, *ctx.head.run(tensors, grad_output, needed)[1]
+        return None, *[None if each is None else each.mul_(grad_output) for each in grads]
+
+
+_record_logits, _record_projection = map(
+    direct_apply, (NonlinCrossEntropy, NonlinLinearCrossEntropy)
+)

@@ -1,0 +1,68 @@
+"""The labels of a batch, with all that weighs them."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonlin.ops.guard import uses_kernel
+
+# A kernel compares class indices as float32 numbers.
+_MOST_CLASSES = 2**24
+
+
+class Targets(NamedTuple):
+    """The arguments of torch's `cross_entropy` after its input."""
+
+    labels: Tensor
+    weight: Tensor | None = None
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+
+    def suit(self, rows: tuple[int, ...], classes: int, device: torch.device) -> bool:
+        """Whether the kernels take them. Other targets go to torch, which may refuse them."""
+        labels, weight, ignore_index, reduction, smoothing = self
+        if type(labels) is not Tensor or labels.is_nested or labels.layout != torch.strided:
+            return False
+        if (labels.dtype, labels.shape, labels.device) != (torch.int64, rows, device):
+            return False
+        if weight is not None and not (
+            uses_kernel(weight)
+            and (weight.shape, weight.device, weight.requires_grad) == ((classes,), device, False)
+        ):
+            return False
+        return (
+            labels.numel() > 0
+            and 2 <= classes <= _MOST_CLASSES
+            and type(ignore_index) is int
+            and reduction in ("mean", "sum", "none")
+            and isinstance(smoothing, int | float)
+            and 0 <= smoothing <= 1
+        )
+
+    def in_torch(self, logits: Tensor) -> Tensor:
+        """The loss through torch's own function. The classes are in dimension 1, as it wants."""
+        labels, weight, ignore_index, reduction, smoothing = self
+        return F.cross_entropy(
+            logits, labels, weight, None, ignore_index, None, reduction, smoothing
+        )
+
+    def table(self, classes: int) -> tuple[Tensor, Tensor]:
+        """Three columns for each token, and the number by which the losses' sum is divided.
+
+        They are its label, that label's weight in its loss, and the weight that smoothing gives
+        each class. Both weights are zero for an ignored token. Nothing here waits for a GPU.
+        """
+        labels = self.labels.flatten()
+        counts = labels != self.ignore_index
+        labels = labels.where(counts, 0)
+        if labels.is_cpu and (wrong := labels[(labels < 0) | (labels >= classes)]).numel():
+            raise IndexError(f"Target {wrong[0]} is out of bounds.")
+        weight = labels.new_ones(classes) if self.weight is None else self.weight
+        # On a GPU, this is what stops at a label that is no class.
+        own = weight.index_select(0, labels).float().where(counts, 0)
+        smoothing = float(self.label_smoothing)
+        columns = labels.float(), own * (1 - smoothing), counts.float() * (smoothing / classes)
+        return torch.stack(columns, 1), own.sum() if self.reduction == "mean" else own.new_ones(())
