@@ -27,6 +27,7 @@ SECTIONS = {
         "using.md#norms-and-softmax",
         "activations.norms activations.softmaxes nn.rows",
     ),
+    "Cross-entropy": ("using.md#cross-entropy", "activations.losses nn.losses"),
     "Dropout": ("using.md#dropout", "activations.random nn.random"),
     "Feed-forward blocks": ("using.md#feedforward", "nn.feed_forward"),
     "Defining and finding": (
