@@ -109,6 +109,12 @@ def test_a_file_anywhere_whose_model_returns_its_loss(tmp_path):
     assert hasattr(sys.modules["random"], "shuffle")
 
 
+def test_it_warns_of_a_cpu_that_is_slow_in_16_bits(monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
+    assert "no fast 16-bit" in accelerate("--tokens", 2, "--autocast").stderr
+    assert "no fast 16-bit" not in accelerate("--tokens", 2).stderr
+
+
 def test_it_says_when_no_kernel_ran():
     printed = accelerate("--tokens", 2).stdout
     assert "No kernel ran in Transformer" in printed and "proves nothing" in printed

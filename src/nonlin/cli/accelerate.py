@@ -83,6 +83,12 @@ def accelerate(
     )
     with stdout_to_stderr():
         workload = load_for_training(model, recipe)
+        if recipe.has_slow_products:
+            typer.echo(
+                "warning: torch has no fast 16-bit matrix products on this CPU, "
+                "so this may take 50 times as long as in float32",
+                err=True,
+            )
         with Console(stderr=True).status("Starting", refresh_per_second=2) as status:
             trial = run_trial(workload, recipe, seconds, dropout, limit, announce=status.update)
     emit(trial, json, html)

@@ -1,15 +1,19 @@
 """The largest batch that trains with AdamW in a given memory, estimated from two small ones.
 
 A small batch peaks at the end of backward, among the gradients, and a large one at its start.
-So the peak is not linear in the batch, but that of each short phase of the step is.
+So the peak is not linear in the batch, but that of each short phase of the step nearly is.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from nonlin.measure.memory import Mark, allocated_in_phases
 from nonlin.workloads.runner import Runner
+
+# Even within a phase the peak can move: distilgpt2's grows this much faster beyond a batch of 2.
+_GROWTH_MARGIN = 1.05
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,16 @@ def estimate_capacity(
 
 def _largest_batch(runner: Runner, room: int, batch: int, device: str) -> int:
     small, large = (_peaks(runner, count, device) for count in (batch, 2 * batch))
-    limits = [
-        batch + (room - low) * batch // (high - low)
-        for low, high in zip(small, large, strict=True)
-        if high > low
-    ]
-    if not limits:
+    largest = math.inf
+    for low, high in zip(small, large, strict=True):
+        if high > low:
+            growth = (high - low) / batch * (_GROWTH_MARGIN if room > high else 1)
+            largest = min(largest, 2 * batch + (room - high) / growth)
+        elif low > room:
+            return 0
+    if largest == math.inf:
         raise ValueError("its memory does not grow with the first dimension of its inputs")
-    fits_at_all = all(low <= room for low, high in zip(small, large, strict=True) if high <= low)
-    return max(min(limits), 0) if fits_at_all else 0
+    return max(math.floor(largest), 0)
 
 
 def _peaks(runner: Runner, batch: int, device: str) -> list[int]:

@@ -86,7 +86,8 @@ def _steady_batch(inputs: Inputs, kernels: Callable[[Inputs], AccelerationReport
     def fused(batch: int) -> set[tuple[str, str | None]]:
         return {(each.path, each.formula) for each in kernels(inputs.with_batch(batch)).changed}
 
-    batch = max(inputs.batch // 2, 1)
+    # The growth from one sample to two can understate that of larger batches.
+    batch = max(inputs.batch // 2, min(inputs.batch, 2))
     known = fused(batch)
     while batch < 8 * inputs.batch and known != (known := fused(2 * batch)):
         batch *= 2

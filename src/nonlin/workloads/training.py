@@ -40,6 +40,15 @@ class Recipe:
         if int(match[1] or 0) >= (count := torch.cuda.device_count()):
             raise ValueError(f"there is no device {self.device}: torch sees {count} CUDA devices")
 
+    @property
+    def has_slow_products(self) -> bool:
+        """Whether it multiplies in 16 bits on a CPU where torch has only plain loops for that."""
+        dtype = torch.bfloat16 if self.autocast else self.dtype
+        if self.device != "cpu" or dtype.itemsize > 2:
+            return False
+        query = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
+        return not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, query)())
+
 
 def load_for_training(source: str | None, recipe: Recipe) -> Workload:
     """As `load`, but a transformers model keeps its head, and its inputs include labels."""
