@@ -208,6 +208,41 @@ def test_their_own_gradient_is_there_for_whoever_asks(when):
     torch.testing.assert_close(*found)
 
 
+def test_a_value_between_the_logits_and_the_loss_has_its_gradient_too():
+    model, found = accelerated(original := Model()), []
+    for each in (model, original):
+        logits, _ = each(ids())
+        halved = logits / 2
+        loss = flat(halved, ids()) + halved.square().mean()
+        found.append(torch.autograd.grad(loss, [halved, logits, each.head.weight]))
+    torch.testing.assert_close(*found)
+
+
+def test_a_hook_on_a_view_that_the_loss_has_skipped_is_refused():
+    logits, _ = accelerated(Model())(ids())
+    rows = logits.view(-1, CLASSES)
+    loss = F.cross_entropy(rows, ids().view(-1))
+    rows.retain_grad()
+    with pytest.raises(RuntimeError, match="Add the hook before the loss"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("own_loss", [None, flat])
+def test_a_compiled_loss(own_loss):
+    compiled = torch.compile(shifted, backend="eager", fullgraph=own_loss is None)
+    assert_same_step(accelerated(original := Model(loss=own_loss)), original, compiled)
+
+
+def test_a_slice_whose_bound_is_a_tensor_is_taken_at_once():
+    def after(logits, ids):
+        start = torch.tensor(1)
+        part = logits[:, start : start + 9]
+        start += 9
+        return F.cross_entropy(part.flatten(0, 1), ids[:, :9].flatten())
+
+    assert_same_step(accelerated(original := Model()), original, after)
+
+
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_evaluation_with_labels_is_as_lean(context):

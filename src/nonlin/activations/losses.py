@@ -69,11 +69,10 @@ def linear_cross_entropy(
     if (product := _product_dtype(*operands)) is not None:
         formula = loss.IDENTITY
         parameters: Sequence[Tensor] = ()
+        like = input.new_zeros((*[1] * (input.ndim - 1), len(linear_weight)), dtype=product)
         if function is not None:
-            like = input.new_empty((), dtype=product).expand(*input.shape[:-1], len(linear_weight))
-            formula, parameters, _ = capture(function, like)
-        wide = [each.dtype for each in parameters if each.ndim and each.dtype != product]
-        dtype = loss_dtype(torch.float32 if wide else product, input.device, weight)
+            formula, parameters, _ = capture(function, like.expand(*input.shape[:-1], -1))
+        dtype = loss_dtype(_dtype_after(function, like), input.device, weight)
         if dtype and are_served(input.shape[:-1], linear_weight, parameters, targets):
             rows = input.reshape(-1, input.shape[-1])
             return loss.from_projection(
@@ -103,6 +102,11 @@ def loss_dtype(
     if torch.is_autocast_enabled(device.type):
         return torch.float32
     return logits if weight is None or getattr(weight, "dtype", None) == logits else None
+
+
+@torch.no_grad()
+def _dtype_after(function: Callable[[Tensor], Tensor] | None, row: Tensor) -> torch.dtype:
+    return row.dtype if function is None else function(row).dtype
 
 
 def _product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nonlin.models import internals
 from nonlin.models.deferred import Deferred, computed
-from nonlin.models.mode import current_mode
+from nonlin.models.mode import compute_for_unseen_code, current_mode
 from nonlin.ops import guard
 
 
@@ -25,18 +25,12 @@ def cover() -> None:
 @functools.cache
 def _cover_autograd() -> None:
     internals.intercept_functions(_apply_function)
-    internals.before_unseen_calls(_flush)
+    internals.before_unseen_calls(compute_for_unseen_code)
 
 
 @functools.cache
 def _cover_compiler() -> None:
-    internals.before_compiled_code(_flush)
-
-
-@internals.never_compiled(with_callees=True)
-def _flush() -> None:
-    if mode := current_mode():
-        mode.flush()
+    internals.before_compiled_code(compute_for_unseen_code)
 
 
 @internals.never_compiled(with_callees=False)

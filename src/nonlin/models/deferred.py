@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from nonlin.models import internals, snapshots
 from nonlin.models.effects import METADATA
-from nonlin.models.history import Call, Shell, with_history
+from nonlin.models.history import Call, History, Shell, with_history
 from nonlin.models.meta import Kind, Meta
 from nonlin.models.operators import call_with
 from nonlin.models.state import State
@@ -63,8 +63,8 @@ class Expr:
     versions: tuple[tuple[Tensor, int], ...] = ()
     # Whether it is a view or has one, so that a write has to reach real memory.
     is_aliased = False
-    # Of logits that a fused loss skipped: the first that the user's code could reach, and others.
-    has_loss = is_bypassed = False
+    # Whether a fused loss has gone past it and, if it needs a gradient, what stands for it there.
+    has_loss = False
     shell: Shell | None = None
     leaves: dict[int, Tensor]
 
@@ -159,7 +159,7 @@ class Expr:
         tensor = internals.wrapper_tensor(Deferred, shape, strides, dtype=dtype, device=device)
         internals.forbid_address(tensor)
         if requires_grad and self.state.grad_enabled:
-            tensor = with_history((tensor, self.call), *self.leaves.values())
+            tensor = with_history(tensor, History(self.call, [*self.leaves.values()]))
         if into is not None:
             internals.swap_contents(into, tensor)
             tensor.nonlin_expr, into.nonlin_expr.deferred, tensor = into.nonlin_expr, _nothing, into
@@ -214,7 +214,11 @@ class Deferred(Tensor):
 
     @property
     def _base(self) -> Tensor | None:  # type: ignore[override]
-        return None if self.nonlin_expr.shell else computed(self)._base
+        return (
+            None
+            if self.nonlin_expr.shell and not self.nonlin_expr.meta.is_view
+            else computed(self)._base
+        )
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
@@ -225,23 +229,13 @@ class Deferred(Tensor):
         shell, owner = self.nonlin_expr.shell, getattr(hook, "__module__", None) or ""
         if shell and owner.startswith("torch.distributed.fsdp"):  # It ignores the gradient.
             return shell.tensor.register_hook(hook)
-        return self._with_gradient().register_hook(hook)
-
-    def retain_grad(self) -> None:
-        self._with_gradient().retain_grad()
-
-    def _with_gradient(self) -> Tensor:
-        if self.nonlin_expr.is_bypassed:
-            raise RuntimeError(
-                "A fused loss was computed without this view of the logits, so it gets no gradient."
-                " Add the hook before the loss, or to the logits that the model returns."
-            )
-        return computed(self)
+        return computed(self).register_hook(hook)
 
     def as_subclass(self, cls: Any) -> Any:
         return computed(self).as_subclass(cls)
 
     @classmethod
+    @internals.never_compiled(with_callees=True)
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

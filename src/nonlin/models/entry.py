@@ -56,7 +56,7 @@ class Settings:
         self.width = sorted(widths or [1])[len(widths) * 3 // 4]
         self.dim = 1 if any(not nn.parameter.is_lazy(w) and w.ndim > 2 for w in weights) else -1
         heads = [w for w in weights if not nn.parameter.is_lazy(w) and logits.is_head(w.shape)]
-        self.width = max([self.width, *[len(each) // 16 for each in heads]])
+        self.width = max([self.width, *[len(each) // 8 for each in heads]])
         self.least = thresholds.INFERENCE, thresholds.TRAINING
         if not widths:  # An activation, a norm or dropout makes few calls that do not gain.
             self.least = (thresholds.DROPOUT if may_drop(module) else thresholds.TRAINING,) * 2

@@ -41,36 +41,57 @@ class Call:
         return known[id(self)]
 
 
-class DeferredCall(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, work: Any, *leaves: Tensor) -> Tensor:
-        tensor, ctx.call = work
-        ctx.set_materialize_grads(False)
-        ctx.leaves, ctx.versions = leaves, _versions(leaves)
-        return tensor
+class History:
+    """How to differentiate a call: by making it again, from its `inputs`.
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, leaves, needed = ctx.call, ctx.leaves, ctx.needs_input_grad[1:]
-        if not internals.keeps_graph():
-            ctx.call = ctx.leaves = None
-        if grad_output is None:
-            return None, *[None] * len(needed)
-        if call is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Specify retain_graph=True."
-            )
-        if ctx.versions != _versions(leaves):
+    Those are real tensors. With `start`, the first is the shell that stands for that earlier call.
+    """
+
+    def __init__(self, call: Any, inputs: Sequence[Tensor], start: Call | None = None) -> None:
+        self.call, self.inputs, self.start = call, inputs, start
+        self.versions = self._versions()
+
+    def gradients(self, needed: Sequence[bool], grad_output: Tensor) -> list[Tensor | None]:
+        if self.versions != self._versions():
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: the input of a call that nonlin.accelerate had deferred"
             )
+        keys, values = list(map(id, self.inputs)), list(self.inputs)
+        if self.start is not None:
+            keys[0], values[0] = id(self.start), self.start.result({})
+        rerun = by_autograd(lambda *given: self.call.result(dict(zip(keys, given, strict=True))))
+        found = iter(rerun(values, needed, grad_output))
+        return [next(found) if each else None for each in needed]
 
-        def rerun(*values: Tensor) -> Tensor:
-            return call.result(dict(zip(map(id, leaves), values, strict=True)))
+    def _versions(self) -> list[int]:
+        real = self.inputs if self.start is None else self.inputs[1:]
+        return [0 if each.is_inference() else version(each) for each in real]
 
-        found = iter(by_autograd(rerun)(leaves, needed, grad_output))
-        return None, *[next(found) if each else None for each in needed]
+
+class DeferredCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: tuple[Tensor, History], *inputs: Tensor) -> Tensor:
+        tensor, ctx.history = work
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        history, needed = ctx.history, ctx.needs_input_grad[1:]
+        if not internals.keeps_graph():
+            ctx.history = None
+        if grad_output is None:
+            return None, *[None] * len(needed)
+        if history is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True."
+            )
+        return None, *history.gradients(needed, grad_output)
+
+
+def with_history(tensor: Tensor, history: History) -> Any:
+    return _record((tensor, history), *history.inputs)
 
 
 class Shell:
@@ -79,10 +100,10 @@ class Shell:
     The loss leads to its `grad_fn`, and the result takes its place once it is computed.
     """
 
-    def __init__(self, kind: Kind, call: Call | None, leaves: dict[int, Tensor]) -> None:
+    def __init__(self, kind: Kind, history: History) -> None:
         dtype, shape, _, _, device = kind
         empty = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
-        self.tensor: Tensor = with_history((empty, call), *leaves.values())
+        self.tensor: Tensor = with_history(empty, history)
         self.is_filled = False
 
     def filled(self, values: Tensor, holder: Tensor | None) -> Tensor:
@@ -95,13 +116,9 @@ class Shell:
 
     @property
     def is_watched(self) -> bool:
-        """In backward: whether the user's code may want this tensor's own gradient."""
-        is_full = internals.is_full_backward()
-        return self.is_filled and (internals.has_hooks(self.tensor) or not is_full)
+        """In backward: whether the user's code may want its gradient. An edit hides older hooks."""
+        may_want = internals.has_hooks(self.tensor) or version(self.tensor) > 0
+        return self.is_filled and (may_want or not internals.is_full_backward())
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if each.is_inference() else version(each) for each in tensors]
-
-
-with_history: Any = direct_apply(DeferredCall)
+_record: Any = direct_apply(DeferredCall)

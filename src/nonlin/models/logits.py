@@ -64,8 +64,7 @@ def seal(expr: Expr) -> None:
 def view_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Meta | None:
     """Of a view of deferred logits, or a copy of one. None if it needs any other tensor."""
     tensor, *others = args
-    given = [part for each in others for part in (each if type(each) is tuple else [each])]
-    if type(tensor) is not Deferred or any(isinstance(each, Tensor | list) for each in given):
+    if type(tensor) is not Deferred or not all(map(_is_fixed, (*others, *kwargs.values()))):
         return None
     if not is_pending(tensor.nonlin_expr) or not are_logits(tensor.nonlin_expr):
         return None
@@ -86,6 +85,15 @@ def view_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Meta | None:
         return None
     found = Kind(kind.dtype, result.shape, result.stride(), kind.requires_grad, kind.device)
     return Meta.of_view(found, result.storage_offset() if is_alias else None)
+
+
+def _is_fixed(argument: object) -> bool:
+    """Whether it cannot change before the call runs, as a tensor or a list could."""
+    if isinstance(argument, slice):
+        argument = argument.start, argument.stop, argument.step
+    if isinstance(argument, tuple):
+        return all(map(_is_fixed, argument))
+    return argument is None or argument is ... or type(argument) is int
 
 
 def tokens_of(chain: list[Expr]) -> tuple[Tensor, int] | None:

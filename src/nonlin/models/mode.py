@@ -31,9 +31,12 @@ _MOST_PENDING = 16
 _KNOWN = DEFERRABLE | set(REPLACEMENTS)
 _NOTHING = nullcontext()
 
+# The modes that have ended, for as long as logits of theirs are still deferred.
+_finished: "weakref.WeakSet[FusionMode]" = weakref.WeakSet()
+
 
 class FusionMode(TorchFunctionMode):
-    """One call of an accelerated module. Nothing outlives it that is not an ordinary tensor.
+    """One call of an accelerated module. No deferred tensor outlives it, but for logits.
 
     Inside a checkpoint or an `autograd.Function` that the module's code enters, it defers nothing:
     that code may run again in backward, without this mode, and must do the same both times.
@@ -237,6 +240,7 @@ class FusionMode(TorchFunctionMode):
                     logits.seal(expr)
                     self.refresh()
             self._has_finished, self._hooks = True, None
+            _finished.add(self)
             self.flush()
 
     def abandon(self, error: BaseException) -> None:
@@ -270,6 +274,16 @@ class FusionMode(TorchFunctionMode):
                 read = [each.untyped_storage() for each in (expr.leaves or {}).values()]
                 if not is_known or not storages.isdisjoint(read):
                     expr.compute()
+
+
+@internals.never_compiled(with_callees=True)
+def compute_for_unseen_code() -> None:
+    """Code that no mode sees is about to run. It may be the loss that logits are waiting for."""
+    if mode := current_mode():
+        mode.flush()
+    for expr in [expr for each in list(_finished) for expr in each._live()]:
+        if is_pending(expr) and not any(call.has_loss for call in expr.graph()):
+            expr.compute()
 
 
 def current_mode() -> FusionMode | None:

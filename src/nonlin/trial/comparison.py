@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from nonlin.measure.memory import allocated
 from nonlin.models.acceleration import accelerate, restore
 from nonlin.models.report import AccelerationReport
 from nonlin.trial.agreement import compare, float32_results_of, results_of
@@ -14,6 +15,9 @@ from nonlin.workloads.inputs import Inputs
 from nonlin.workloads.loading import Workload, blaming_the_model
 from nonlin.workloads.runner import Runner, twin
 from nonlin.workloads.training import Recipe
+
+# Beyond this many bytes, the tensors of a step are large enough for every kernel.
+_LARGE_STEP, _MOST_GROWTH = 2**29, 256
 
 
 def run_trial(
@@ -62,7 +66,8 @@ def run_trial(
     if memory is not None:
         announce("Estimating the largest batch")
         with blaming_the_model(f"cannot estimate the largest batch of {workload.name}"):
-            batch = _steady_batch(inputs, kernels)
+            batch = _large_batch(before, min(memory, _LARGE_STEP), recipe.device)
+            batch = _steady_batch(inputs.with_batch(batch), kernels)
             capacity = estimate_capacity(runners, memory, batch, recipe.device)
     setting = {
         "model": workload.name,
@@ -78,6 +83,13 @@ def run_trial(
     }
     before_cost, after_cost = costs["before"], costs["after"]
     return Trial(setting, workload.notes, changes, agreement, before_cost, after_cost, capacity)
+
+
+def _large_batch(runner: Runner, memory: int, device: str) -> int:
+    """One whose step takes a good part of `memory`. Tiny ones would show no fusion at all."""
+    inputs = runner.inputs
+    peak = allocated(runner.training_step, device=device).peak
+    return inputs.batch * max(1, min(memory // max(2 * peak, 1), _MOST_GROWTH))
 
 
 def _steady_batch(inputs: Inputs, kernels: Callable[[Inputs], AccelerationReport]) -> int:

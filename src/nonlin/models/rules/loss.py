@@ -1,7 +1,6 @@
 """Projection, pointwise steps and views, cross-entropy: one loss that never holds the logits."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +10,11 @@ from nonlin.activations.losses import are_served, loss_dtype
 from nonlin.formula import Formula
 from nonlin.models import internals, logits, thresholds
 from nonlin.models.deferred import Deferred, Expr, is_pending
-from nonlin.models.history import Call, Shell
+from nonlin.models.history import Call, History, Shell
 from nonlin.models.pattern import Pattern
 from nonlin.models.subgraph import Subgraph
 from nonlin.ops import loss, uses_kernel
 from nonlin.ops.guard import direct_apply, is_plain_weight
-from nonlin.ops.rowwise import by_autograd
 
 
 def replace(
@@ -83,16 +81,34 @@ def _watching(result: Tensor, chain: list[Expr], targets: loss.Targets) -> Tenso
     """The loss has gone past tensors that the user's code can reach, and may yet put hooks on."""
     first, *later = [call for call in chain if call.is_reachable]
     first.has_loss = True
-    if not first.meta.result.requires_grad or not result.requires_grad:
+    # A view has to stay a view of its base, so it cannot have a shell.
+    views = [call for call in later if call.meta.is_view and call.meta.offset is not None]
+    calls = [c for c in (first, *later) if c.meta.result.requires_grad and c not in views]
+    if not calls or not result.requires_grad:
         return result
-    for call in later:
-        call.is_bypassed = True
-    if first.shell is None:
-        first.shell = Shell(first.meta.result, first.call, first.leaves)
-    others = [each for key, each in chain[-1].leaves.items() if key not in first.leaves]
-    labels = targets._replace(labels=targets.labels.clone())
-    work = first.shell, first.call, chain[-1].call, labels, others
-    return _record(work, result, first.shell.tensor, *others)
+    chain[-1].refresh()
+    previous = None
+    for call in calls:
+        call.shell = call.shell or Shell(call.meta.result, _history(call.call, call, previous))
+        previous = call
+    dense = Call(_in_torch, [chain[-1].call, targets.copied()], (), False, chain[-1].state)
+    history = _history(dense, chain[-1], previous)
+    return _record(
+        ([call.shell for call in calls], [c.deferred for c in views], history),
+        result,
+        *history.inputs,
+    )
+
+
+def _history(call: Call | None, last: Expr, previous: Expr | None) -> History:
+    if previous is None or previous.shell is None:
+        return History(call, [*last.leaves.values()])
+    others = [each for key, each in last.leaves.items() if key not in previous.leaves]
+    return History(call, [previous.shell.tensor, *others], previous.call)
+
+
+def _in_torch(logits: Tensor, targets: loss.Targets) -> Tensor:
+    return targets.in_torch(logits.float())
 
 
 class ThroughLogits(torch.autograd.Function):
@@ -100,36 +116,23 @@ class ThroughLogits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, work: Any, fused: Tensor, *logits_and_others: Tensor) -> Tensor:
-        ctx.parts = work
+        ctx.shells, ctx.views, ctx.history = work
         ctx.set_materialize_grads(False)
         return fused.clone()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        parts, needed = ctx.parts, ctx.needs_input_grad[2:]
+        shells, history, needed = ctx.shells, ctx.history, ctx.needs_input_grad[2:]
         if not internals.keeps_graph():  # A loss that is kept must not keep a weight's snapshot.
-            ctx.parts = None
-        if grad_output is None or parts is None or not parts[0].is_watched:
+            ctx.shells, ctx.history = [], None
+        if any(type(each()) is Tensor and internals.has_hooks(each()) for each in ctx.views):
+            raise RuntimeError(
+                "A fused loss was computed without this view of the logits, so it gets no gradient."
+                " Add the hook before the loss, or to the logits that the model returns."
+            )
+        if grad_output is None or not any(shell.is_watched for shell in shells):
             return None, grad_output, *[None] * len(needed)
-        _, first, last, targets, others = parts
-        with torch.no_grad():
-            values = [first.result({}).requires_grad_(), *others]
-        found = iter(
-            by_autograd(_loss_of(first, last, targets, others))(values, needed, grad_output)
-        )
-        return None, None, *[next(found) if each else None for each in needed]
-
-
-def _loss_of(
-    first: Call, last: Call, targets: loss.Targets, others: list[Tensor]
-) -> Callable[..., Tensor]:
-    weight = None if targets.weight is None else targets.weight.float()
-
-    def function(*values: Tensor) -> Tensor:
-        known = dict(zip(map(id, [first, *others]), values, strict=True))
-        return targets._replace(weight=weight).in_torch(last.result(known).float())
-
-    return function
+        return None, None, *history.gradients(needed, grad_output)
 
 
 _record: Any = direct_apply(ThroughLogits)

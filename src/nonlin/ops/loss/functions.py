@@ -23,7 +23,7 @@ IDENTITY = Formula([X], [X])
 
 def from_logits(logits: Tensor, targets: Targets) -> Tensor:
     """The float32 loss of a matrix of logits. Backward keeps them, and no probabilities."""
-    loss = _record_logits(_own(targets), logits)
+    loss = _record_logits(targets.copied().flat(), logits)
     return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
 
 
@@ -41,15 +41,9 @@ def from_projection(
     is_number = [type(each) is float for each in parameters]
     # float16 gradients would underflow without the factor that a loss scaler gives in backward.
     is_early = torch.is_grad_enabled() and targets.reduction != "none" and dtype != torch.float16
-    head = _Head(formula, is_number, numbers, _own(targets), dtype, is_early)
+    head = _Head(formula, is_number, numbers, targets.copied().flat(), dtype, is_early)
     loss = _record_projection(head, input, weight, bias, *tensors)
     return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
-
-
-def _own(targets: Targets) -> Targets:
-    """With flat labels, in copies that the caller's later changes cannot reach."""
-    weight = None if targets.weight is None else targets.weight.float().clone()
-    return targets._replace(labels=targets.labels.flatten().clone(), weight=weight)
 
 
 def _reduced(losses: Tensor, divisor: Tensor, targets: Targets) -> Tensor:

@@ -42,6 +42,14 @@ class Targets(NamedTuple):
             and 0 <= smoothing <= 1
         )
 
+    def copied(self) -> "Targets":
+        """In copies that the caller's later changes cannot reach, and with float32 weights."""
+        weight = None if self.weight is None else self.weight.to(torch.float32, copy=True)
+        return self._replace(labels=self.labels.clone(), weight=weight)
+
+    def flat(self) -> "Targets":
+        return self._replace(labels=self.labels.flatten())
+
     def in_torch(self, logits: Tensor) -> Tensor:
         """The loss through torch's own function. The classes are in dimension 1, as it wants."""
         labels, weight, ignore_index, reduction, smoothing = self
