@@ -66,6 +66,8 @@ def _can_be_entered(module: nn.Module, is_root: bool) -> bool:
     """Any part may be called alone, or by a checkpoint. torch's leaves make one call each."""
     if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
         return hasattr(module, "_orig_mod")  # What torch.compile returns has its own forward.
+    if type(module) is nn.Sequential and all(each._modules for each in module.children()):
+        return is_root  # Its layers are entered, and a tiny model has no time to spare.
     is_torchs = (type(module).forward.__module__ or "").startswith("torch.nn.")
     return is_root or bool(module._modules) or not is_torchs
 

@@ -37,6 +37,8 @@ class Settings:
         self.observers = 0
         # Its usual hidden width, and the least hidden size in inference and in training.
         self.width, self.least = 0, (0, 0)
+        # The shape of the latest input that was too small in any mode, and the count of arguments.
+        self.small: tuple[torch.Size, int] | None = None
         # Where an input has its features: last, or second for convolutions.
         self.dim = -1
         if cls is not Module and cls._call_impl is Module._call_impl:  # Not if it has its own.
@@ -92,13 +94,10 @@ def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling() or (settings := self.__dict__.get(_ATTRIBUTE)) is None:
         return Module._call_impl(self, *args, **kwargs)
     x = args[0] if args else next(iter(kwargs.values()), None)
-    # `_is_large`, as far as it has to go for one token or a tiny model. A function call would show.
-    if not (OPEN_MODES or is_jit_tracing()) and type(x) is Tensor and not x.is_nested:
-        shape, least = x.shape, settings.least[1]
-        if len(shape) > 2 or (len(shape) == 2 and len(args) < 2):
-            features = min(shape[-1], shape[settings.dim]) if x.is_floating_point() else 1
-            if (count := shape.numel()) < least and count * settings.width < least * features:
-                return Module._call_impl(self, *args, **kwargs)
+    # One token or a tiny model has time for little more than one comparison.
+    is_plain = type(x) is Tensor and not (OPEN_MODES or is_jit_tracing() or x.is_nested)
+    if is_plain and (x.shape, len(args) + len(kwargs)) == settings.small:  # type: ignore[union-attr]
+        return Module._call_impl(self, *args, **kwargs)
     scope = _scope_for(self, settings, args, kwargs, compile_callback() is not None)
     if scope is None:
         return Module._call_impl(self, *args, **kwargs)
@@ -154,7 +153,11 @@ def _scope_for(
     if not settings.width:
         settings.measure(module)
     with internals.without_torch_function():
-        if not _is_large(_main_input(args, kwargs), settings):
+        x, count = _main_input(args, kwargs), len(args) + len(kwargs)
+        is_training = torch.is_grad_enabled() or internals.is_inside_function()
+        if not _is_large(x, settings, is_training):
+            if x is not None and (count == 1 or _leads(x)) and not _is_large(x, settings, True):
+                settings.small = x.shape, count
             return without
     if any(map(_checkpoints, module._forward_pre_hooks.values())):
         return without
@@ -165,26 +168,28 @@ def _scope_for(
 
 
 def _main_input(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """Hidden states or tokens come first, and a cache may be large when they are not."""
+    """The first tensor if that is known to lead, and otherwise the largest."""
     given = [*args, *[v for name, v in kwargs.items() if "mask" not in name]]
     if given and isinstance(given[0], dict | list | tuple):
         given = [*(given[0].values() if isinstance(given[0], dict) else given[0])]
     tensors = [each for each in given if isinstance(each, Tensor) and not each.is_nested]
-    if tensors and (
-        tensors[0].ndim > 2 or (tensors[0].ndim == 2 and not tensors[0].is_floating_point())
-    ):
+    if tensors and _leads(tensors[0]):
         return tensors[0]
     return max(tensors, key=torch.numel, default=None)
 
 
-def _is_large(x: Tensor | None, settings: Settings) -> bool:
+def _leads(x: Tensor) -> bool:
+    """Hidden states or tokens come first, and a cache may be large when they are not."""
+    return x.ndim > 2 or (x.ndim == 2 and not x.is_floating_point())
+
+
+def _is_large(x: Tensor | None, settings: Settings, is_training: bool) -> bool:
     """Whether the input, or a hidden tensor with as many rows, is worth following."""
     if x is None or not (count := torch.numel(x)) or not (x.is_cpu or x.is_cuda):
         return False
     has_features = x.is_floating_point() and x.ndim > 1
     rows = count // min(x.shape[-1], x.shape[settings.dim]) if has_features else count
-    least = settings.least[torch.is_grad_enabled() or internals.is_inside_function()]
-    return max(count, rows * settings.width) >= thresholds.on(x.is_cpu, least)
+    return max(count, rows * settings.width) >= thresholds.on(x.is_cpu, settings.least[is_training])
 
 
 def _only_infers(module: nn.Module, args: Any) -> bool:
