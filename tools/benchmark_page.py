@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from nonlin.bench import SUITES
-from nonlin.bench.plot import lead_figure
+from nonlin.bench.plot import lead_figure, peak_figure
 from nonlin.bench.report import shared_labels, targets_table
 from nonlin.bench.result import FASTER_PEER, SuiteResult
 from nonlin.bench.suite import Cell
@@ -43,7 +43,8 @@ METHOD = """\
   slower to fill than in the neighbouring cells, as when the guest has handed its free huge pages
   back to the host. Different cells are hit in each run.
 - Matrix products are 85% or more of an accelerated model's time on a 2-core AVX2 machine, and stay
-  with torch. That bounds the speed-ups of the `models` suite, for torch.compile too.
+  with torch. That bounds the speed-ups of the `models` and `steps` suites, which are published
+  without torch.compile.
 - Held and peak memory are what torch's allocator hands out in a training step, the result
   included. `leaks` reads the resident size of a new process.
 """
@@ -177,10 +178,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
     options = parser.parse_args(arguments)
     machine, results = load(options.files)
-    plot = ""
-    if figure := next(filter(None, map(lead_figure, results)), None):
-        (options.docs / "benchmarks.svg").write_text(figure.svg(), encoding="utf-8")
-        plot = f"![{figure.title}](benchmarks.svg)\n\n{figure.title.capitalize()}. {figure.caption}"
+    plots = []
+    for file, figure_of in (("steps.svg", peak_figure), ("benchmarks.svg", lead_figure)):
+        if figure := next(filter(None, map(figure_of, results)), None):
+            (options.docs / file).write_text(figure.svg(), encoding="utf-8")
+            plots += f"![{figure.title}]({file})", f"{figure.title.capitalize()}. {figure.caption}"
+    plot = "\n\n".join(plots)
     (options.docs / "benchmarks.md").write_text(page(machine, results, plot), encoding="utf-8")
 
 

@@ -114,6 +114,8 @@ def test_kinks_and_jumps_are_torchs(case, dtype):
         pytest.skip("torch has no float16 rrelu on the CPU")
     # Whole vectors, because torch's scalar loop can round a parameter differently.
     points = torch.tensor(case.kinks, dtype=dtype)
+    if points.is_cuda and dtype == torch.float64 and case.name in ("hardswish", "hardsigmoid"):
+        points = points.cpu()  # torch's GPU kernels hold 1/6 in float32, even for float64.
     x = points.repeat(64)
     # The peer rounds after each of its operations; the wrong side of a kink is far further off.
     rounding = 4 * torch.finfo(dtype).eps

@@ -51,6 +51,16 @@ def test_the_page_has_every_cell_and_verdict_even_of_a_suite_it_does_not_know(tm
     )
 
 
+def test_whole_steps_get_a_plot_of_their_peaks(tmp_path):
+    labels = {"model": "distilgpt2", "measure": "peak memory"}
+    cells = [Cell(labels, {"nonlin": 2**29, "eager": 2**31})]
+    main([save(tmp_path / "steps.json", SUITES["steps"], cells), "--docs", str(tmp_path)])
+    words = {
+        each.strip() for each in ElementTree.parse(tmp_path / "steps.svg").getroot().itertext()
+    }
+    assert {"distilgpt2", "512", "2,048"} <= words
+
+
 def test_an_unfinished_or_repeated_result_is_refused_and_nothing_is_written(tmp_path):
     good = save(tmp_path / "good.json", SUITES["headline"], HEADLINE)
     (empty := tmp_path / "empty.json").touch()

@@ -73,7 +73,7 @@ def test_a_learned_activation_and_a_foreign_module(gated, x):
 def test_holds_only_the_pre_activations_or_nothing(chunk, dropout, gated):
     block = FeedForward(32, 512, gated=gated, dropout=dropout, chunk=chunk)
     x = torch.randn(256, 32, requires_grad=True)
-    y, memory = block(x), allocated(lambda: block(x))
+    y, memory = block(x), allocated(lambda: block(x), device=x.device.type)
     hidden_tensors = (memory.held - y.nbytes) / (256 * 512 * 4)
     assert hidden_tensors == pytest.approx(0 if chunk else 1 + gated, abs=0.1)
 

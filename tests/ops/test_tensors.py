@@ -79,7 +79,7 @@ def test_a_negative_bit_view(x):
 
 
 def test_a_zero_tensor_without_storage():
-    zeros = torch._efficientzerotensor(64)
+    zeros = torch._efficientzerotensor(64, device=torch.get_default_device())
     assert torch.equal(nonlin.sigmoid(zeros[8:]), torch.full((56,), 0.5))
 
 

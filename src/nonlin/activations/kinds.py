@@ -56,6 +56,19 @@ class ExactInTorch(BuiltIn[P]):
         return self._apply(forms.value, dim, inplace, input, *values)
 
 
+class Threshold(ExactInTorch[P]):
+    """On a GPU, though not on the CPU, torch rounds the threshold to a 16-bit input's dtype."""
+
+    def _apply(
+        self, formula: Formula, dim: int | None, inplace: bool, input: Any, *values: Any
+    ) -> Any:
+        limit, value = values
+        is_narrow = isinstance(input, Tensor) and input.dtype in (torch.bfloat16, torch.float16)
+        if is_narrow and input.is_cuda and type(limit) is float and uses_kernel():
+            limit = torch.tensor(limit, dtype=input.dtype, device="cpu").item()
+        return super()._apply(formula, dim, inplace, input, limit, value)
+
+
 def _is_memory_bound(x: Any) -> bool:
     is_plain = type(x) is Tensor and not torch.compiler.is_compiling()
     return is_plain and x.dtype is torch.float32 and x.is_cpu and torch.numel(x) < _FRESH_ELEMENTS

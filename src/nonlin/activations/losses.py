@@ -136,7 +136,7 @@ def _in_torch(
             f"input of two dimensions, but got {tuple(weight.shape)} and {tuple(input.shape)}."
         )
     logits = F.linear(input, weight.flatten(0, -2), None if bias is None else bias.flatten())
-    logits = logits.unflatten(-1, weight.shape[:-1])
+    logits = logits.view(*logits.shape[:-1], *weight.shape[:-1])
     logits = logits if function is None else function(logits)
     if input.ndim <= 2:
         return targets.in_torch(logits)

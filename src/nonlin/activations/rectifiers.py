@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 from nonlin.activations.activation import Value
-from nonlin.activations.kinds import ExactInTorch, PerChannel, RandomInTraining, WidenedByAutocast
+from nonlin.activations.kinds import (
+    ExactInTorch,
+    PerChannel,
+    RandomInTraining,
+    Threshold,
+    WidenedByAutocast,
+)
 from nonlin.activations.registry import built_in
 from nonlin.activations.saturating import hardtanh
 
@@ -51,7 +57,7 @@ def relu2(x: Tensor) -> Tensor:
     return torch.relu(x) ** 2
 
 
-@built_in(kind=ExactInTorch)
+@built_in(kind=Threshold)
 def threshold(x: Tensor, threshold: Value, value: Value) -> Tensor:
     """x above `threshold`, and `value` from there down."""
     return torch.where(x.float() <= threshold, value, x)

@@ -1,4 +1,4 @@
-"""A suite's cells as dots: how far nonlin is ahead of the faster peer, or behind it."""
+"""A suite's cells as plots: how far nonlin is ahead of its peers, or behind them."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nonlin.bench.result import SuiteResult
-from nonlin.bench.suite import Cell
+from nonlin.bench.suite import PEAK, Cell
 from nonlin.bench.wording import label_text
 from nonlin.display import Figure
 
@@ -53,6 +53,32 @@ def _draw(cells: Sequence[Cell], rows: Sequence[str], figure: Any) -> None:
         axes.set_ylim(len(order) - 0.5, -0.5)
         axes.grid()
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3)
+
+
+def peak_figure(result: SuiteResult) -> Figure | None:
+    """The peak of each whole step, before and after. None for any other suite."""
+    cells = [cell for cell in result.cells if cell.labels.get("measure") == PEAK]
+    if result.name != "steps" or not cells:
+        return None
+    caption = "With head, loss and gradients; without weights or an optimiser."
+    title = "peak memory of a training step"
+    return Figure(title, functools.partial(_draw_peaks, cells), caption, (7, 0.9 + len(cells) / 2))
+
+
+def _draw_peaks(cells: Sequence[Cell], figure: Any) -> None:
+    axes = figure.subplots()
+    for name, label, shift, colour in (
+        ("eager", "eager", -0.2, "0.7"),
+        ("nonlin", "accelerated", 0.2, "C0"),
+    ):
+        places = [row + shift for row in range(len(cells))]
+        sizes = [cell.values[name] / 2**20 for cell in cells]
+        axes.bar_label(axes.barh(places, sizes, 0.4, color=colour, label=label), fmt=" {:,.0f}")
+    axes.set_yticks(range(len(cells)), [_text(cell, ["model"]) for cell in cells])
+    axes.invert_yaxis()
+    axes.set(xlabel="peak of a training step, MiB")
+    axes.margins(x=0.1)
+    axes.legend(loc="lower right")
 
 
 def _text(cell: Cell, names: Sequence[str]) -> str:

@@ -13,8 +13,8 @@ DEFERRED = 2**16
 LOSS = 2**19
 # torch draws its mask one element at a time.
 DROPOUT = 2**14
-# A GPU finishes this many times more elements while the host prepares the next launch.
-GPU_FACTOR = 2**6
+# Below this many times as much, an H200 waits for the host: a layer takes it 4 ms more to launch.
+GPU_FACTOR = 2**9
 
 
 def on(is_cpu: bool, threshold: int) -> int:

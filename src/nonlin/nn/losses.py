@@ -65,7 +65,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         shape, bias = (self.num_classes, *self.out_features), self.linear.bias
         return losses.linear_cross_entropy(
             input,
-            self.linear.weight.unflatten(0, shape),
+            self.linear.weight.view(*shape, -1),
             target,
             linear_bias=None if bias is None else bias.view(shape),
             weight=self.weight,

@@ -66,7 +66,8 @@ def load_for_training(source: str | None, recipe: Recipe) -> Workload:
         if recipe.checkpointing:
             _enable_checkpointing(model)
         if recipe.lora:
-            model = _with_lora(model)
+            # The wrapper starts in training mode whatever the model is in, and hides that.
+            model = _with_lora(model).train(model.training)
         inputs = inputs.to(recipe.device, recipe.dtype)
         return Workload(name, model.to(recipe.device), inputs, recipe.dtype, notes)
 
