@@ -1,7 +1,8 @@
 import torch
 
-from nonlin.bench import Options
+from nonlin.bench import BenchReport, Options
 from nonlin.bench.loss import LOSS, Head, loss_cases
+from nonlin.bench.result import SuiteResult
 from nonlin.bench.suite import Cell
 
 SMALL = Head(tokens=512, width=8, classes=1024)
@@ -13,6 +14,8 @@ def test_the_contenders_give_the_same_gradients():
         torch.testing.assert_close(gradients, found["eager"])
 
 
-def test_memory_is_counted_in_mebibytes():
+def test_the_report_prints_with_the_memory_of_one_chunk():
     cases = loss_cases(Options(compile=False, seconds=0), SMALL)
-    assert 0.5 <= LOSS.targets[0].figure([Cell(each.labels, each.measure()) for each in cases]) < 1
+    result = SuiteResult.judge(LOSS, [Cell(each.labels, each.measure()) for each in cases])
+    assert 2**19 <= result.verdicts[0].measured < 2**20
+    assert "64.0 MiB" in str(BenchReport({}, [result]))

@@ -96,7 +96,8 @@ def kept(m, a, b):
 
 
 def hooked(m, a, b):
-    if a.requires_grad:
+    # torch crashes in register_hook where it would refuse to give the grad_fn.
+    if a.requires_grad and (not m.is_strict or a.grad_fn or a.is_leaf):
         a.register_hook(lambda grad: None if grad is None else grad * 1.5)
     return a
 

@@ -15,7 +15,7 @@ import nonlin
 from nonlin.bench.compiled import compiled
 from nonlin.bench.conditions import settle_allocator
 from nonlin.bench.suite import PEAK, TRAINING, Case, Options, Suite
-from nonlin.bench.targets import at_least, at_most, ratio, where
+from nonlin.bench.targets import at_least, at_most, ratio, value, where
 from nonlin.measure.memory import allocated
 from nonlin.measure.timing import interleaved
 
@@ -99,10 +99,10 @@ LOSS = Suite(
     loss_cases,
     [
         at_most(
-            64,
-            "MiB beyond the gradients",
-            where(lambda c: c.values["nonlin"] / 2**20, measure=PEAK),
-            "",
+            64 * 2**20,
+            "memory beyond the gradients",
+            where(value("nonlin"), measure=PEAK),
+            "B",
         ),
         *[
             at_least(
