@@ -162,7 +162,7 @@ def page(machine: dict[str, list[str]], results: Sequence[SuiteResult], plot: st
         "## Running it",
         COMMANDS.format(suites=" ".join(result.name for result in results)).strip(),
         "## Every cell",
-        "A multiple above 1 means that nonlin needs less. ▼ marks a loss to a peer.",
+        "Under each table is what its multiples are of. ▼ marks a loss to a peer.",
         *(
             f"<details><summary>{escape(result.name)}</summary>\n\n"
             f"{markdown(every_cell(result))}\n\n</details>"

@@ -96,8 +96,9 @@ def kept(m, a, b):
 
 
 def hooked(m, a, b):
-    # torch crashes in register_hook where it would refuse to give the grad_fn.
-    if a.requires_grad and (not m.is_strict or a.grad_fn or a.is_leaf):
+    if type(a) is torch.Tensor:
+        _ = a.grad_fn  # Without this, eager crashes on a view that has just been written to.
+    if a.requires_grad:
         a.register_hook(lambda grad: None if grad is None else grad * 1.5)
     return a
 
