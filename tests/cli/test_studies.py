@@ -36,12 +36,13 @@ def test_a_file_gives_what_its_arrays_give(tmp_path):
     assert "Learning curves" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
-def test_the_bundled_task_and_a_text(tmp_path):
+def test_the_bundled_task_and_a_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "160")  # A narrow terminal wraps the column's heading.
     assert "swiglu" in run("compare").stdout
     assert len(json.loads(run("search", "--candidates", 3, "--json").stdout)["formulas"]) == 3
     (tmp_path / "book.txt").write_text("The quick brown fox. " * 100)
     text = run("compare", "book.txt", "-a", "relu,gelu", "--width", 16, "--context", 4)
-    assert "bits per character" in " ".join(text.stdout.split())
+    assert "bits per character" in text.stdout
 
 
 def test_the_same_command_resumes_and_then_cleans_up(tmp_path, monkeypatch):
