@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 import nonlin
 from nonlin.display import Table
-from nonlin.display.terminal import plain_text
+from nonlin.display.terminal import Stacked
 
 WIDTH, TRAINING_ROWS, STEPS = 48, 1400, 250
 # A network has learned if it gets this share of the held-out digits right.
@@ -314,7 +314,7 @@ def main():
     if not options.no_pretrained:
         columns = ["model", "verdict", "found", "sites", "most silent", "most dead"]
         tables.append(Table("Pretrained models", columns, list(pretrained_rows())))
-    print(plain_text(tables))
+    print(Stacked(tables))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from nonlin.activations.activation import P
 from nonlin.activations.registry import BuiltIn
 from nonlin.formula import Formula, FormulaError
 from nonlin.formula.traced import Traced
+from nonlin.kernels.plain import SIXTEEN_BIT
 from nonlin.ops import uses_kernel
 from nonlin.ops.shortcuts import Ready, finished
 
@@ -63,7 +64,7 @@ class Threshold(ExactInTorch[P]):
         self, formula: Formula, dim: int | None, inplace: bool, input: Any, *values: Any
     ) -> Any:
         limit, value = values
-        is_narrow = isinstance(input, Tensor) and input.dtype in (torch.bfloat16, torch.float16)
+        is_narrow = isinstance(input, Tensor) and input.dtype in SIXTEEN_BIT
         if is_narrow and input.is_cuda and type(limit) is float and uses_kernel():
             limit = torch.tensor(limit, dtype=input.dtype, device="cpu").item()
         return super()._apply(formula, dim, inplace, input, limit, value)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nonlin.formula.formula import X
 from nonlin.formula.graph import Node, where
+from nonlin.kernels.plain import SIXTEEN_BIT
 from nonlin.ops import uses_kernel
 from nonlin.ops.dtypes import dtype_in_torch
 from nonlin.ops.rowwise import (
@@ -132,7 +133,7 @@ def _layer_norm_of(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     """torch takes float32 weights for a 16-bit input on the CPU alone, and nonlin everywhere."""
-    if isinstance(x, Tensor) and x.is_cuda and x.dtype in (torch.bfloat16, torch.float16):
+    if isinstance(x, Tensor) and x.is_cuda and x.dtype in SIXTEEN_BIT:
         dtypes = [each.dtype for each in (weight, bias) if each is not None]
         if torch.float32 in dtypes and not torch.is_autocast_enabled("cuda"):
             return F.layer_norm(x.float(), shape, weight, bias, eps).to(x.dtype)

@@ -61,9 +61,10 @@ class Atlas(Report):
         from nonlin.display.terminal import Stacked
 
         parts: list[Table | str] = []
+        tables = self.tables()
         for start in range(0, len(self.subjects), plots.MOST_CURVES):
             some = slice(start, start + plots.MOST_CURVES)
-            parts += [plots.in_terminal(self.subjects[some], self.span), *self.tables()[some]]
+            parts += [plots.in_terminal(self.subjects[some], self.span), *tables[some]]
         return Stacked([*parts, Table("", [], [], [METHOD])])
 
 

@@ -30,7 +30,7 @@ BLOCKS: dict[str, dict[str, Any]] = {
 def feed_forward_cases(options: Options) -> list[Case]:
     """None when the run is about particular functions or sizes of tensor."""
     choices = itertools.product(
-        [] if options.functions or options.sizes else BLOCKS,
+        [] if options.is_about_tensors else BLOCKS,
         options.dtypes or ["float32"],
         options.threads or [torch.get_num_threads()],
         (INFERENCE, TRAINING, HELD, PEAK),

@@ -89,7 +89,7 @@ def _cases(options: Options) -> list[Case]:
             {"job": job, "model": model, "threads": threads},
             functools.partial(_measure, job, model, threads, options.seconds),
         )
-        for job in ([] if options.functions or options.sizes else _JOBS)
+        for job in ([] if options.is_about_tensors else _JOBS)
         for model in MODELS
         for threads in options.threads or [torch.get_num_threads()]
     ]

@@ -72,8 +72,7 @@ class Head:
 
 
 def loss_cases(options: Options, head: Head | None = None) -> list[Case]:
-    """None when the run is about particular functions or sizes of tensor."""
-    if options.functions or options.sizes:
+    if options.is_about_tensors:
         return []
     return [
         Case(

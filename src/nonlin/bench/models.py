@@ -61,8 +61,7 @@ SUBJECTS = (
 
 
 def model_cases(options: Options, subjects: Sequence[Subject] = SUBJECTS) -> list[Case]:
-    """None when the run is about particular functions or sizes of tensor."""
-    if options.functions or options.sizes:
+    if options.is_about_tensors:
         return []
     choices = itertools.product(
         [subject for subject in subjects if subject.is_available],

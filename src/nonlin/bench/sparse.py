@@ -70,7 +70,7 @@ def _encoder_runners() -> Runners:
 
 def _cases(options: Options) -> list[Case]:
     """None when the run is about particular functions or sizes, or not about float32."""
-    if options.functions or options.sizes or "float32" not in (options.dtypes or ["float32"]):
+    if options.is_about_tensors or "float32" not in (options.dtypes or ["float32"]):
         return []
     subjects: list[tuple[tuple[str | int, ...], Callable[[], Runners]]] = [
         ((_BLOCK, *point), functools.partial(block_runners, *point)) for point in POINTS

@@ -64,8 +64,7 @@ def step_suite(steps: Sequence[Step]) -> Suite:
 
 
 def _cases(steps: Sequence[Step], options: Options) -> list[Case]:
-    """None when the run is about particular functions or sizes of tensor."""
-    if options.functions or options.sizes:
+    if options.is_about_tensors:
         return []
     choices = itertools.product(
         [step for step in steps if step.is_available],

@@ -109,7 +109,7 @@ def _cases(options: Options) -> list[Case]:
     jobs = {_COMPARE: time_compare, _SEARCH: time_search}
     return [
         Case({"job": job, "threads": threads}, functools.partial(_on_threads, threads, jobs[job]))
-        for job in ([] if options.functions or options.sizes else jobs)
+        for job in ([] if options.is_about_tensors else jobs)
         for threads in options.threads or [torch.get_num_threads()]
     ]
 

@@ -41,6 +41,11 @@ class Options:
         if not 0 <= self.seconds < math.inf:
             raise ValueError(f"seconds must be finite and not negative, got {self.seconds}")
 
+    @property
+    def is_about_tensors(self) -> bool:
+        """Whether it names functions or sizes, which the suites of whole jobs do not have."""
+        return bool(self.functions or self.sizes)
+
 
 def _check_counts(name: str, counts: Sequence[int], most: int) -> None:
     for count in counts:

@@ -99,12 +99,12 @@ def panels(
     while (
         len({tuple(row[:keys]) for row in rows}) < len(rows)
         and keys < len(least) - 1
-        and _total([*least[: keys + 1], max(least[keys + 1 :])]) <= width
+        and total_width([*least[: keys + 1], max(least[keys + 1 :])]) <= width
     ):
         keys += 1
     groups: list[dict[int, int]] = [dict(enumerate(least[:keys]))]
     for index in range(keys, len(least)):
-        if _total([*groups[-1].values(), least[index]]) > width:
+        if total_width([*groups[-1].values(), least[index]]) > width:
             groups.append(dict(enumerate(least[:keys])))
         groups[-1][index] = least[index]
 
@@ -125,7 +125,7 @@ def panels(
 
 def _widen(group: dict[int, int], most: Sequence[tuple[int, int]], width: int) -> None:
     """Spare room goes first to pieces that are too long, and then evenly to wrapped text."""
-    spare = width - _total([*group.values()])
+    spare = width - total_width([*group.values()])
     for index in group:
         if (extra := most[index][0] - group[index]) <= spare:
             group[index] += extra
@@ -136,5 +136,5 @@ def _widen(group: dict[int, int], most: Sequence[tuple[int, int]], width: int) -
             spare -= 1
 
 
-def _total(widths: Sequence[int]) -> int:
+def total_width(widths: Sequence[int]) -> int:
     return sum(widths) + GAP * (len(widths) - 1)

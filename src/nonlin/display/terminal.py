@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from nonlin.display.layout import GAP, Panel, longest_piece, panels, wrap
+from nonlin.display.layout import GAP, Panel, longest_piece, panels, total_width, wrap
 from nonlin.display.table import Table, printable
 
 # Output that goes to a file or a string has no window to fit, so its rows stay on one line.
@@ -36,10 +36,6 @@ class Stacked:
                 yield from _table(part, max(width, 20))
             else:
                 yield from Text.from_ansi(part).split()
-
-
-def plain_text(tables: Sequence[Table]) -> str:
-    return str(Stacked(tables))
 
 
 def _table(table: Table, width: int) -> Iterator[Text]:
@@ -69,7 +65,7 @@ def _grid(panel: Panel, width: int) -> Iterator[Text]:
     if any(panel.headings):
         headings = dict(enumerate(panel.headings))
         yield from (Text(line, "bold") for line in lines(headings, from_bottom=True))
-        yield Text("─" * (sum(panel.widths) + GAP * (len(widths) - 1)))
+        yield Text("─" * total_width(panel.widths))
     for row in panel.rows:
         fits = {index: longest_piece(row[index], cell_len) <= widths[index] for index in widths}
         for do_fit, indices in itertools.groupby(widths, fits.get):

@@ -54,11 +54,11 @@ class Settings:
     def measure(self, module: nn.Module) -> None:
         layers = [each for each in module.modules() if not isinstance(each, nn.Embedding)]
         weights = [each for layer in layers for each in layer.parameters(recurse=False)]
-        widths = [max(w.shape) for w in weights if not nn.parameter.is_lazy(w) and w.ndim > 1]
+        shapes = [each.shape for each in weights if not nn.parameter.is_lazy(each)]
+        widths = [max(shape) for shape in shapes if len(shape) > 1]
         self.width = sorted(widths or [1])[len(widths) * 3 // 4]
-        self.dim = 1 if any(not nn.parameter.is_lazy(w) and w.ndim > 2 for w in weights) else -1
-        heads = [w for w in weights if not nn.parameter.is_lazy(w) and logits.is_head(w.shape)]
-        self.width = max([self.width, *[len(each) // 8 for each in heads]])
+        self.dim = 1 if any(len(shape) > 2 for shape in shapes) else -1
+        self.width = max([self.width, *[head[0] // 8 for head in filter(logits.is_head, shapes)]])
         self.least = thresholds.INFERENCE, thresholds.TRAINING
         if not widths:  # An activation, a norm or dropout makes few calls that do not gain.
             self.least = (thresholds.DROPOUT if may_drop(module) else thresholds.TRAINING,) * 2

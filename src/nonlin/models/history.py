@@ -15,7 +15,7 @@ from nonlin.models.meta import Kind
 from nonlin.models.operators import call_with
 from nonlin.models.state import State
 from nonlin.ops.guard import direct_apply, version
-from nonlin.ops.rowwise import by_autograd
+from nonlin.ops.rowwise import gradients_of
 
 
 @dataclass(slots=True)
@@ -60,9 +60,11 @@ class History:
         keys, values = list(map(id, self.inputs)), list(self.inputs)
         if self.start is not None:
             keys[0], values[0] = id(self.start), self.start.result({})
-        rerun = by_autograd(lambda *given: self.call.result(dict(zip(keys, given, strict=True))))
-        found = iter(rerun(values, needed, grad_output))
-        return [next(found) if each else None for each in needed]
+
+        def rerun(*given: Tensor) -> Tensor:
+            return self.call.result(dict(zip(keys, given, strict=True)))
+
+        return gradients_of(rerun, values, needed, grad_output)
 
     def _versions(self) -> list[int]:
         real = self.inputs if self.start is None else self.inputs[1:]

@@ -27,7 +27,7 @@ def chain_of(expr: Expr) -> list[Expr] | None:
         for each in call.operands:
             if is_pending(each):
                 chain += [each] * (each not in chain)
-            elif (kind := kind_of(each)).numel > max(kind.shape, default=1):
+            elif not kind_of(each).is_vector:
                 return None
     chain.sort(key=lambda call: call.serial)
     projections = [call for call in chain if call.meta.is_projection]

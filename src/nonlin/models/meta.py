@@ -20,10 +20,10 @@ from nonlin.formula import FormulaError
 from nonlin.formula.graph import Node, walk
 from nonlin.formula.primitives import SELECTIONS
 from nonlin.models import operators, thresholds
-from nonlin.ops.guard import version
+from nonlin.ops.guard import KERNEL_DTYPES, version
 from nonlin.ops.shortcuts import Shortcuts
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
+_DTYPES = KERNEL_DTYPES | {torch.bool}
 _CONSTANTS = frozenset(halves / 2 for halves in range(-64, 65))
 # With only these, one of torch's operations is as fast as memory allows.
 _CHEAP = SELECTIONS | {"add", "sub", "mul", "div", "sign", "floor", "round", "with_slopes"}
@@ -45,6 +45,11 @@ class Kind(NamedTuple):
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether at most one dimension is longer than 1."""
+        return self.numel <= max(self.shape, default=1)
 
     @property
     def is_contiguous(self) -> bool:
@@ -129,7 +134,7 @@ def _formula(
     if shape != largest.shape or not shape or (has_vector and type(func) is Shortcuts):
         return None
     # A sum of two real tensors starts no formula, nor does a product with a table.
-    matrices = [kind for kind in kinds.values() if kind.numel > max(kind.shape, default=1)]
+    matrices = [kind for kind in kinds.values() if not kind.is_vector]
     is_join = len(matrices) > 1 and not (is_gate and matrices[0].shape == matrices[1].shape)
     if not waits and (is_join or not _is_large(largest)):
         return None

@@ -10,9 +10,6 @@ from nonlin.formula.rewrites import stabilise
 from nonlin.models.deferred import Expr, identity, kind_of
 from nonlin.models.operators import argument
 
-# The index of a call, and of one of its arguments.
-Place = tuple[int, int]
-
 
 class Use(NamedTuple):
     """How the calls use one of their leaves."""
@@ -30,6 +27,7 @@ class Pattern:
     def __init__(self, calls: list[Expr], input_shape: tuple[int, ...] | None = None) -> None:
         root, result = calls[-1], calls[-1].meta.result
         shape = input_shape or result.shape
+        # Each is the index of a call, and of one of its arguments.
         places = [(i, index) for i, call in enumerate(calls) for index in call.meta.variables]
         given = {place: calls[place[0]].arguments[place[1]] for place in places}
         self.numbers = [place for place in places if isinstance(given[place], int | float)]

@@ -70,7 +70,7 @@ def copy_for_trial(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def without_consequences(sandboxed: nn.Module) -> Iterator[None]:
-    """Raise ValueError if the body changes the sandboxed or draws a random number."""
+    """Raise ValueError if the body changes the copy or draws a random number."""
     state = _state(sandboxed)
     torch_state = torch.get_rng_state()
     python_state = random.getstate()

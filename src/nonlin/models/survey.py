@@ -12,6 +12,7 @@ from nonlin.models.deferred import Deferred
 from nonlin.models.entry import Scope
 from nonlin.models.mode import FusionMode
 from nonlin.models.naming import name_with_values
+from nonlin.models.rules.dropout import REASON
 from nonlin.models.sandbox import copy_for_trial, is_small, takes_one_argument, without_consequences
 from nonlin.models.source import may_drop, words_in_forward
 from nonlin.models.subgraph import largest_subgraph
@@ -54,7 +55,7 @@ def _from_source(module: nn.Module, dropout: bool) -> Iterator[tuple[str | None,
         if name in held or name in words:
             yield name, "it is called as a function", True
     if may_drop(module):
-        yield "dropout", "saves no mask" if dropout else "it was to be left alone", dropout
+        yield "dropout", REASON if dropout else "it was to be left alone", dropout
 
 
 def _as_formula(module: nn.Module) -> tuple[str, str, bool] | None:

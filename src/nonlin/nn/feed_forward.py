@@ -1,5 +1,6 @@
 """A transformer's feed-forward block that keeps only its input and pre-activations."""
 
+from contextlib import nullcontext
 from numbers import Integral
 from typing import Any
 
@@ -104,9 +105,8 @@ class FeedForward(nn.Module):
         if not uses_kernel(*factors):
             return self.down(self._step_by_step(*factors))
         # A hook could edit the hidden values through `.data`, which a recomputation would miss.
-        if not records(factors) or any(map(is_watched, self.children())):
-            return self.down(_fused(*bound, *factors) if bound else self._step_by_step(*factors))
-        with recomputing(next_sequence_nr()):
+        recomputes = records(factors) and not any(map(is_watched, self.children()))
+        with recomputing(next_sequence_nr()) if recomputes else nullcontext():
             return self.down(_fused(*bound, *factors) if bound else self._step_by_step(*factors))
 
     def _sparsely(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nonlin.formula import Formula
 from nonlin.formula.calculus import derivative
-from nonlin.formula.graph import Node, substitute, walk
+from nonlin.formula.graph import Node, rebuild, substitute
 from nonlin.formula.primitives import plus, times
 from nonlin.kernels.launcher import Plan, plan_for
 from nonlin.kernels.plain import evaluate
@@ -67,18 +67,26 @@ class RowOperation:
 
 def derived(variables: Sequence[Node], value: Node, dtype: torch.dtype) -> RowOperation:
     """The operation of a graph with row sums, whose gradients follow from the chain rule."""
-    sums = [node for node in walk([value]) if node.op == "row_sum"]
-    names = {node: Node("parameter", value=f"sum {index}") for index, node in enumerate(sums)}
-    meanings = {name: node for node, name in names.items()}
+    # For the variable that stands for each sum, what is summed, and the whole sum as it was.
+    summands: dict[Node, Node] = {}
+    meanings: dict[Node, Node] = {}
+
+    def named(node: Node) -> Node:
+        if node.op != "row_sum":
+            return node
+        name = Node("parameter", value=f"sum {len(summands)}")
+        summands[name], meanings[name] = node.args[0], substitute(node, meanings)
+        return name
+
     # Each part of the graph, with the sums in it as variables, and the gradient that it gets.
-    parts = [(INCOMING, _cut_at(names, value))]
+    parts = [(INCOMING, rebuild([value], named)[0])]
 
     def gradient(variable: Node) -> Node:
         terms = [times(outer, derivative(part, variable)) for outer, part in parts]
         return substitute(functools.reduce(plus, terms), meanings)
 
-    for node in reversed(sums):
-        parts.append((row_sum(gradient(names[node])), _cut_at(names, node.args[0])))
+    for name, summand in reversed(summands.items()):
+        parts.append((row_sum(gradient(name)), summand))
     formula = Formula([*variables, COUNT], [value])
 
     def in_torch(*values: Any) -> Tensor:
@@ -86,16 +94,6 @@ def derived(variables: Sequence[Node], value: Node, dtype: torch.dtype) -> RowOp
 
     gradients = tuple(map(gradient, variables))
     return RowOperation(tuple(variables), value, gradients, "input", by_autograd(in_torch))
-
-
-def _cut_at(names: dict[Node, Node], root: Node) -> Node:
-    found: dict[Node, Node] = {}
-    for node in walk([root], stop=names.__contains__):
-        if node in names:
-            found[node] = names[node]
-        else:
-            found[node] = Node(node.op, *[found[arg] for arg in node.args], value=node.value)
-    return found[root]
 
 
 def prepare_rowwise(operation: RowOperation, dtype: torch.dtype, *values: Any) -> Ready:
@@ -141,6 +139,14 @@ def by_autograd(function: Callable[..., Tensor]) -> InTorch:
         return torch.autograd.grad(result, sources, incoming, create_graph=goes_on)
 
     return gradients
+
+
+def gradients_of(
+    function: Callable[..., Tensor], values: Sequence[Any], needed: Sequence[bool], incoming: Tensor
+) -> list[Tensor | None]:
+    """Those of `by_autograd` as a backward returns them, with None for each that is not needed."""
+    found = iter(by_autograd(function)(values, needed, incoming))
+    return [next(found) if each else None for each in needed]
 
 
 def _source(value: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from nonlin.ops.guard import direct_apply, uses_kernel
 from nonlin.ops.loss.chunks import project_and_score
 from nonlin.ops.loss.rows import Rows
 from nonlin.ops.loss.targets import Targets
-from nonlin.ops.rowwise import by_autograd
+from nonlin.ops.rowwise import gradients_of
 
 IDENTITY = Formula([X], [X])
 
@@ -66,8 +66,7 @@ def _in_torch(
 ) -> list[Tensor | None]:
     """Gradients that can be differentiated again, or traced."""
     with _without_autocast(grad):
-        found = iter(by_autograd(function)(values, needed, grad))
-    return [next(found) if each else None for each in needed]
+        return gradients_of(function, values, needed, grad)
 
 
 class NonlinCrossEntropy(torch.autograd.Function):
