@@ -28,6 +28,8 @@ bench: .venv/installed-run
 gpu:
 	$(PYTHON) tools/gpu.py $(ARGS)
 
+# The version that all the tests' libraries have builds for, if it is installed.
+$(BIN)/python: PYTHON := $(or $(shell command -v python$$(cat .python-version)),$(PYTHON))
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -35,9 +37,6 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[transformers]"
 	touch $@
 
-# timm brings PyPI's torchvision. Beside a CPU-only torch it cannot be imported, and its mere
-# presence then breaks transformers. The tests do without it.
 .venv/installed-dev: $(REQUIREMENTS) | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
-	$(BIN)/python -c "import torchvision" 2>/dev/null || $(BIN)/python -m pip uninstall --yes torchvision
 	touch $@ .venv/installed-run

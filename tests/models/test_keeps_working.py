@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nonlin
 from nonlin.measure.memory import allocated
+from support import torchscript
 from support.models import (
     Functional,
     Gated,
@@ -245,7 +246,7 @@ def test_onnx_gets_standard_operators(dynamo, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, torch.jit.script])
+@pytest.mark.parametrize("convert", [torch.fx.symbolic_trace, torchscript.script])
 def test_fx_and_torchscript(convert):
     original = stack(0.1).eval()
     assert_agree(convert(accelerated(original)), original, rows(), training=False)

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import nonlin
 from nonlin.models.deferred import Expr
 from nonlin.ops.guard import function_modes
+from support import torchscript
 from support.models import (
     WIDTH,
     Gated,
@@ -114,8 +115,8 @@ def test_code_that_takes_the_memory_unseen_raises():
     "convert",
     [
         torch.fx.symbolic_trace,
-        lambda m: nn.Sequential(torch.jit.script(m)),
-        lambda m: torch.jit.trace(accelerated(m), rows()),
+        lambda m: nn.Sequential(torchscript.script(m)),
+        lambda m: torchscript.trace(accelerated(m), rows()),
         lambda m: torch.compile(m, backend="eager"),
     ],
 )

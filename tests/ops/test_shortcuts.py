@@ -20,6 +20,7 @@ import nonlin
 from nonlin.activations.arguments import Arguments
 from nonlin.ops import shortcuts
 from nonlin.ops.observing import observed_by
+from support import torchscript
 from support.kernels import needs_kernels
 
 WEIGHT = torch.linspace(0.1, 0.9, 8, device="cpu")
@@ -84,11 +85,11 @@ def test_tensors_of_one_size_in_any_order(ours, theirs, arrangements):
 
 
 @every_pair
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "trace",
     [
-        torch.jit.trace,
+        torchscript.trace,
         lambda function, x: make_fx(function)(x),
         lambda function, x: make_fx(function, pre_dispatch=True)(x),
         lambda function, x: torch.compile(function, fullgraph=True, backend="eager"),

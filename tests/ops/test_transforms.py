@@ -8,6 +8,7 @@ from torch.func import grad, hessian, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import nonlin
+from support import torchscript
 from support.catalogue import DEFAULT_CASES, PLAIN_FORMULAS, gradient
 
 every_case = pytest.mark.parametrize("case", DEFAULT_CASES, ids=str)
@@ -111,7 +112,7 @@ def test_onnx_holds_only_standard_operators():
 @pytest.mark.parametrize(
     "trace",
     [
-        lambda module: torch.jit.trace(module, EXAMPLE),
+        lambda module: torchscript.trace(module, EXAMPLE),
         lambda module: make_fx(module)(EXAMPLE),
         lambda module: make_fx(module, pre_dispatch=True)(EXAMPLE),
         torch.fx.symbolic_trace,
@@ -177,4 +178,4 @@ def test_tensors_without_data(mode):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_traced_relu6_keeps_torchs_slope_at_its_bounds():
     x = torch.tensor([0.0, 3.0, 6.0])
-    assert gradient(torch.jit.trace(lambda x: nonlin.relu6(x), x), x).tolist() == [0, 1, 0]
+    assert gradient(torchscript.trace(lambda x: nonlin.relu6(x), x), x).tolist() == [0, 1, 0]
