@@ -40,6 +40,16 @@ class HalveInPlace(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad / 2)
 
 
+class Square(torch.autograd.Function):
+    forward = staticmethod(lambda x, scale=0.25: scale * x * x)
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(inputs[0] * 0.5))
+    backward = staticmethod(lambda ctx, grad: (grad * ctx.saved_tensors[0], None))
+
+
+# As many libraries do, long before any model is accelerated.
+cube, halve_in_place, square = Cube.apply, HalveInPlace.apply, Square.apply
+
+
 def rms_norm(m, a, b):
     wide = a.float()
     return m.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 0.1)).to(a.dtype)
@@ -154,6 +164,10 @@ STEPS = {
     "straight through": lambda m, a, b: Straight.apply(a),
     "function that saves": lambda m, a, b: Cube.apply(a),
     "function in place": lambda m, a, b: HalveInPlace.apply(a),
+    "function with setup_context": lambda m, a, b: Square.apply(a),
+    "bound function": lambda m, a, b: cube(a),
+    "bound function in place": lambda m, a, b: halve_in_place(a),
+    "bound function with setup_context": lambda m, a, b: square(a),
     **{f.__name__: f for f in (untracked, edited_under_no_grad, edited_by_data, data_replaced)},
     **{f.__name__: f for f in (row_zeroed, kept, hooked, vmapped)},
 }

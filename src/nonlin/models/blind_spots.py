@@ -25,12 +25,28 @@ def cover() -> None:
 @functools.cache
 def _cover_autograd() -> None:
     internals.intercept_functions(_apply_function)
+    internals.intercept_bound_functions(_before_bound_function, _run_forward)
     internals.before_unseen_calls(compute_for_unseen_code)
 
 
 @functools.cache
 def _cover_compiler() -> None:
     internals.before_compiled_code(compute_for_unseen_code)
+
+
+@internals.never_compiled(with_callees=False)
+def _before_bound_function() -> None:
+    if internals.compile_callback() is None:
+        compute_for_unseen_code()
+
+
+@internals.never_compiled(with_callees=False)
+def _run_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if internals.compile_callback() is not None:
+        return forward(*args, **kwargs)
+    if (mode := current_mode()) is None:
+        return forward(*map(computed, args), **kwargs)
+    return mode.run_function(forward, *args, **kwargs)
 
 
 @internals.never_compiled(with_callees=False)

@@ -1,21 +1,22 @@
 """The private names of torch's that following a forward pass needs."""
 
 import functools
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import _C, Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 from torch.utils import checkpoint
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 from nonlin.ops import guard
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _eval_frame: Any = _C._dynamo.eval_frame
 _autograd: Any = _C._autograd
@@ -40,6 +41,8 @@ is_full_backward = torch.autograd._is_checkpoint_valid
 # Makes C++ code that asks for a tensor's address raise.
 forbid_address = _C._set_throw_on_mutable_data_ptr
 is_jit_tracing = _C._is_tracing
+# Otherwise it is a Python method, which ends in a call of `super().apply`.
+_APPLY_IS_BUILTIN = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
 
 def has_one_user(storage: torch.UntypedStorage) -> bool:
@@ -56,7 +59,9 @@ def is_inside_function() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def never_compiled(with_callees: bool) -> Callable[[Function], Function]:
+def never_compiled[Function: Callable[..., Any]](
+    with_callees: bool,
+) -> Callable[[Function], Function]:
     """A decorator: `torch.compile` starts no graph in this function."""
     skip, usual = _eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT
     strategy = _eval_frame._FrameExecStrategy(skip, skip if with_callees else usual)
@@ -82,11 +87,58 @@ def replace_mode(old: object, new: object) -> None:
 def intercept_functions(intercept: Callable[..., Any]) -> None:
     """Send each `autograd.Function` through `intercept(apply, args, kwargs)`. No mode sees them."""
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return intercept(super(_SingleLevelFunction, cls).apply, args, kwargs)
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return intercept(MethodType(_apply_in_cpp, cls), args, kwargs)
 
     never_compiled(with_callees=False)(apply)
     _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    if _APPLY_IS_BUILTIN:
+        torch.autograd.Function.apply = classmethod(apply)
+
+
+def intercept_bound_functions(before: Callable[[], None], around: Callable[..., Any]) -> None:
+    """For `op = Function.apply`, bound before `intercept_functions`, where that is a C++ method.
+
+    Only its reads of the class's attributes show such a call. It reads `setup_context` before it
+    looks at its inputs, which calls `before()`. It reads `_backward_cls` and then the `forward`
+    that it runs, which becomes `around(forward, *args, **kwargs)`.
+    """
+    starting = threading.local()
+
+    @never_compiled(with_callees=False)
+    def read(name: str, cls: type) -> Any:
+        for base in cls.__mro__:
+            if name in vars(base):
+                value = vars(base)[name]
+                break
+        value = value.__get__(None, cls) if hasattr(type(value), "__get__") else value
+        if name == "forward":
+            is_starting = vars(starting).pop("cls", None) is cls
+            return functools.partial(around, value) if is_starting else value
+        caller = sys._getframe().f_back
+        if caller is None or caller.f_code is not _apply_in_cpp.__code__:
+            if name == "setup_context":
+                before()
+            else:
+                starting.cls = cls
+        return value
+
+    def write(change: Callable[..., None], name: str, cls: Any, *value: Any) -> None:
+        metaclass, cls.__class__ = type(cls), guard.Unwatched
+        try:
+            change(cls, name, *value)
+        finally:
+            cls.__class__ = metaclass
+
+    # With a `__getattribute__` in their place, `torch.compile` would refuse to trace `op`.
+    for name in guard.WATCHED_ATTRIBUTES if _APPLY_IS_BUILTIN else ():
+        setter, deleter = (functools.partial(write, each, name) for each in (setattr, delattr))
+        setattr(FunctionMeta, name, property(functools.partial(read, name), setter, deleter))
+
+
+@never_compiled(with_callees=False)
+def _apply_in_cpp(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
 
 
 def before_unseen_calls(callback: Callable[[], None]) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import _C, Tensor, is_grad_enabled
 from torch.autograd import forward_ad
+from torch.autograd.function import FunctionMeta
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 
 from nonlin.kernels.backends import has_kernels
 
-Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+type Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 _Key = _C.DispatchKey
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -139,10 +140,17 @@ def recogniser(models: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
     return recognises
 
 
+# `accelerate` may make these properties of `FunctionMeta`, to see a Function start.
+WATCHED_ATTRIBUTES = ("setup_context", "_backward_cls", "forward")
+# The metaclass for which they stay ordinary attributes.
+Unwatched = type("Unwatched", (FunctionMeta,), dict.fromkeys(WATCHED_ATTRIBUTES))
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply`, without the time that both passes spend on what the guard rules out."""
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    function.__class__ = Unwatched  # type: ignore[method-assign]
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)
 
 
 def function_modes() -> list[Any]:
