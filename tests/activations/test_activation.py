@@ -90,6 +90,23 @@ def test_options_choose_between_formulas():
         torch.testing.assert_close(activation(x, **given), series(x, **given))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="It evaluates annotations at once.")
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    program = "def wave(x: Tensor, k: Literal[1, -3] = 1, a: Value = 2.0) -> Tensor: return k*a*x"
+    exec(program, scope := {})
+    activation = nonlin.activation(scope["wave"])
+    assert (activation.options, activation.defaults) == ({"k": (1, -3)}, {"a": 2.0})
+
+
+def test_the_choices_of_an_option_may_have_an_alias():
+    type Terms = Literal[1, 3]
+
+    def power(x, terms: Terms = 3):
+        return x**terms
+
+    assert nonlin.activation(power).options == {"terms": (3, 1)}
+
+
 def test_positional_only_and_bound_arguments():
     def shifted(x, shift=1.0, /, side="up"):
         return x + shift if side == "up" else x - shift

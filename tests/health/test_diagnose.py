@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -227,3 +228,20 @@ def test_memory_does_not_grow_with_the_batches():
 def test_bad_input_is_named(change, error, message):
     with pytest.raises(error, match=message):
         nonlin.diagnose(**{"model": nn.ReLU(), "batches": [torch.ones(2, 2)]} | change)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="It evaluates annotations at once.")
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    class Swish(nn.Module):
+        def forward(self, x: Tensor) -> Tensor:  # noqa: F821
+            return x * torch.sigmoid(x)
+
+    class Net(nn.Sequential):
+        def forward(self, x: Tensor) -> Tensor:  # noqa: F821
+            return super().forward(x)
+
+    def loss(output: Tensor) -> Tensor:  # noqa: F821
+        return output.square()
+
+    model = Net(nn.Linear(8, 8), Swish(), nn.Linear(8, 2))
+    assert len(nonlin.diagnose(model, torch.randn(64, 8), loss=loss).layers) == 1

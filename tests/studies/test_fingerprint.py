@@ -81,6 +81,34 @@ def test_a_module_imported_inside_the_function_counts(tmp_path, monkeypatch):
     del sys.modules["study_settings"]
 
 
+def test_reading_a_class_s_annotations_changes_nothing():
+    class Config:
+        width: int = 1
+
+    def train():
+        return Config.width
+
+    before = fingerprint(train)
+    assert Config.__annotations__ == {"width": int}
+    assert fingerprint(train) == before
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="It has no lazy imports.")
+@pytest.mark.parametrize("read", ["dumps(WIDTH)", "lazy_settings.WIDTH"])
+def test_a_lazy_import_counts_as_what_it_imports(read, tmp_path, monkeypatch):
+    (tmp_path / "lazy_settings.py").write_text("lazy import colorsys\nWIDTH = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    imports = ["import lazy_settings", "from lazy_settings import WIDTH", "from json import dumps"]
+    train = f"def train(): return {read}"
+    lazy = "\n".join([*(f"lazy {each}" for each in imports), train])
+    before = digest(lazy, 1)
+    assert sys.modules["lazy_settings"].colorsys
+    assert digest("\n".join([*imports, train]), 1) == before
+    sys.modules["lazy_settings"].WIDTH = 2
+    assert digest(lazy, 1) != before
+    del sys.modules["lazy_settings"]
+
+
 def test_a_store_refuses_a_changed_dict_and_resumes_beside_a_log():
     config, log = {"width": 1}, []
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import numbers
+import sys
 import typing
 from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
@@ -21,6 +22,15 @@ class Signature(NamedTuple):
     arguments: tuple[str, ...]
     defaults: dict[str, float | None]
     options: dict[str, tuple[Any, ...]]
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, even if an annotation names what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def read_signature(function: Callable[..., Any]) -> Signature:
@@ -74,7 +84,7 @@ def _after_input(function: Callable[..., Any]) -> list[inspect.Parameter]:
     if not callable(function):
         raise TypeError(f"An activation is made from a function, but got {function!r:.60}.")
     try:
-        declared = list(inspect.signature(function).parameters.values())
+        declared = list(signature_of(function).parameters.values())
     except ValueError:  # torch's C functions have no signature, and take the input alone.
         return []
     if not declared:
@@ -95,13 +105,18 @@ def _choices(function: Callable[..., Any], argument: inspect.Parameter) -> tuple
 
 
 def _annotation(function: Callable[..., Any], argument: inspect.Parameter) -> Any:
-    if not isinstance(argument.annotation, str) or "Literal" not in argument.annotation:
-        return argument.annotation
+    hint = argument.annotation
+    if isinstance(hint, typing.TypeAliasType):
+        return hint.__value__
+    if isinstance(hint, typing.ForwardRef):
+        hint = hint.__forward_arg__
+    if not isinstance(hint, str) or "Literal" not in hint:
+        return hint
 
     # Resolved alone: the other annotations may name what only a type checker imports.
     def alone() -> None: ...
 
-    alone.__annotations__ = {"it": argument.annotation}
+    alone.__annotations__ = {"it": hint}
     owner = inspect.unwrap(getattr(function, "func", function))
     names = {"Literal": Literal, **getattr(owner, "__globals__", {})}
     return typing.get_type_hints(alone, names)["it"]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from nonlin.activations.signature import signature_of
 from nonlin.workloads.inputs import Inputs
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -56,7 +57,7 @@ def split(batch: object, model: nn.Module) -> tuple[Inputs, tuple[Any, ...]]:
     def copied(values: Any) -> Any:
         return tree_map_only((Tensor, np.ndarray), placed, values)
 
-    parameters = list(inspect.signature(model.forward).parameters.values())
+    parameters = list(signature_of(model.forward).parameters.values())
     if isinstance(batch, Inputs):
         return Inputs(*copied((batch.args, batch.kwargs))), ()
     if isinstance(batch, Mapping):
@@ -73,7 +74,7 @@ def split(batch: object, model: nn.Module) -> tuple[Inputs, tuple[Any, ...]]:
 
 def apply_loss(loss: Callable[..., Any], output: Any, targets: tuple[Any, ...]) -> Tensor:
     try:
-        inspect.signature(getattr(loss, "forward", loss)).bind(output, *targets)
+        signature_of(getattr(loss, "forward", loss)).bind(output, *targets)
     except TypeError:
         targets = ()  # It takes the output alone.
     except ValueError:

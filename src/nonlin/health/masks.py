@@ -1,11 +1,12 @@
 """Which positions are padding, read from the arguments that each module is called with."""
 
 import functools
-import inspect
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+
+from nonlin.activations.signature import signature_of
 
 # In torch's masks True or -inf is padding. In the others a 1 is a token.
 _PADDING = ("src_key_padding_mask", "tgt_key_padding_mask", "key_padding_mask", "padding_mask")
@@ -54,7 +55,7 @@ def without_padding(gradient: Tensor, mask: Mask | None) -> Tensor:
 @functools.lru_cache(maxsize=1024)
 def _places(cls: Any) -> list[tuple[str, int]]:
     try:
-        names = list(inspect.signature(cls.forward).parameters)[1:]
+        names = list(signature_of(cls.forward).parameters)[1:]
     except (TypeError, ValueError, AttributeError):
         return []
     return [(name, index) for index, name in enumerate(names) if name in _NAMES]

@@ -1,7 +1,6 @@
 """A private copy of a module, on which its forward can be tried without consequences."""
 
 import copy
-import inspect
 import itertools
 import random
 from collections import OrderedDict
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.activations.activation import Activation
+from nonlin.activations.signature import signature_of
 from nonlin.formula import Capture, Formula, capture
 
 # No activation comes near these. They keep the cost of each look independent of the model's size.
@@ -34,7 +34,7 @@ def takes_one_argument(module: nn.Module) -> bool:
     if forward is nn.Module.forward:
         return False
     try:
-        inspect.signature(forward).bind(module, None)
+        signature_of(forward).bind(module, None)
     except (TypeError, ValueError):
         return False
     return True
@@ -74,14 +74,14 @@ def without_consequences(sandboxed: nn.Module) -> Iterator[None]:
     state = _state(sandboxed)
     torch_state = torch.get_rng_state()
     python_state = random.getstate()
-    numpy_state: Any = np.random.get_state()
+    numpy_state = _numpy_state()
     try:
         yield
     finally:
         drew = (
             not torch.equal(torch_state, torch.get_rng_state())
             or python_state != random.getstate()
-            or not all(map(np.array_equal, numpy_state, np.random.get_state()))
+            or not all(map(np.array_equal, numpy_state, _numpy_state()))
         )
         if drew:
             torch.set_rng_state(torch_state)
@@ -167,3 +167,7 @@ def _contents(value: object) -> Iterator[object]:
             return
         case _:
             yield from getattr(value, "__dict__", {}).values()
+
+
+def _numpy_state() -> Any:
+    return np.random.get_state()

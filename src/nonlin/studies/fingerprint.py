@@ -11,6 +11,7 @@ import itertools
 import os
 import re
 import sys
+import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -29,10 +30,13 @@ _INPUT_SUFFIXES = (
 )
 _OUTER_STORES = ("STORE_GLOBAL", "STORE_DEREF")
 _OUTER_LOAD = re.compile(r"LOAD_\w*(GLOBALS?|NAME|DEREF)")
+# What a `lazy import` binds until its first use, from Python 3.15.
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 # What Python itself keeps in a class, and may fill in later.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
-_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__annotations__", "__doc__"}
+_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__doc__"}
+_BOOKKEEPING |= {"__annotations__", "__annotate_func__", "__annotations_cache__"}
 
 
 def fingerprint(value: Any) -> str:
@@ -114,8 +118,8 @@ class _Walk:
             return [getattr(value, "__module__", None), value.__name__]
         is_class = isinstance(value, type)
         members = {
-            name: each
-            for name, each in vars(value).items()
+            name: _resolved(each)
+            for name, each in list(vars(value).items())
             if name not in _BOOKKEEPING and (is_class or not name.startswith("__"))
         }
         return [self.digest(members), self.digest(value.__bases__ if is_class else None)]
@@ -161,11 +165,15 @@ def _variables(function: FunctionType) -> dict[str, Any]:
             and each.argval in scope
             and following.argval != "append"
         ):
-            found[each.argval] = scope[each.argval]
+            found[each.argval] = _resolved(scope[each.argval])
         elif each.opname == "IMPORT_NAME":
             found |= _imported(each.argval)
     assigned = {each.argval for each in instructions if each.opname in _OUTER_STORES}
     return {k: value for k, value in found.items() if k not in assigned or type(value) is not int}
+
+
+def _resolved(value: Any) -> Any:
+    return value.resolve() if type(value) is _LAZY_IMPORT else value
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Random inputs that suit a model."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from nonlin.activations.signature import signature_of
 
 _SAMPLES_IN_A_SECOND = 16_000
 
@@ -128,7 +129,7 @@ def _first_layer_input(model: nn.Module, sizes: Sizes) -> Tensor:
 
 
 def _configured_inputs(model: Any, sizes: Sizes) -> dict[str, Any]:
-    accepted = inspect.signature(model.forward).parameters
+    accepted = signature_of(model.forward).parameters
     wanted = {model.main_input_name}
     if hasattr(model.config, "vision_config") and hasattr(model, "text_model"):
         wanted |= {"input_ids", "pixel_values"} & accepted.keys()  # Two towers, as in CLIP.

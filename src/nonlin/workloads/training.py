@@ -1,6 +1,5 @@
 """A model set up as for a fine-tune: with its head and labels, LoRA, checkpointing and a device."""
 
-import inspect
 import re
 import warnings
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nonlin.activations.signature import signature_of
 from nonlin.workloads.heads import head_of
 from nonlin.workloads.inputs import Inputs, make_inputs, transformers_model
 from nonlin.workloads.loading import Workload, build, loading
@@ -77,7 +77,7 @@ def _with_loss(model: Any, inputs: Inputs) -> tuple[Inputs, list[str]]:
     if head := head_of(type(model).__name__, model.config):
         extra: dict[str, Any] = {"labels": head.labels(model.config, inputs.kwargs)}
         note = f"The step includes the {head.description} head and its loss, on random labels."
-    elif "return_loss" in inspect.signature(model.forward).parameters:
+    elif "return_loss" in signature_of(model.forward).parameters:
         extra, note = {"return_loss": True}, "The step includes the contrastive loss."
     else:
         return inputs, []
