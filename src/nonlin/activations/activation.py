@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, overload
 
 import numpy as np
 import torch
@@ -28,13 +28,11 @@ from nonlin.ops.shortcuts import Shortcuts
 if TYPE_CHECKING:
     from nonlin.activations.accuracy import AccuracyReport
 
-P = ParamSpec("P")
-Array = TypeVar("Array", Tensor, np.ndarray)
 # What a parameter may be.
-Value: TypeAlias = float | Tensor
+type Value = float | Tensor
 
 
-class Activation(Generic[P]):
+class Activation[**P]:
     """A pointwise function with fused kernels. `nonlin.activation` makes one from a formula.
 
     Call it with a tensor or a NumPy array, then the formula's own arguments. A parameter is a
@@ -61,9 +59,13 @@ class Activation(Generic[P]):
         self.usual_formula = usual.value if usual else None
 
     @overload
-    def __call__(self, input: Array, *args: P.args, **kwargs: P.kwargs) -> Array: ...
+    def __call__[Array: (Tensor, np.ndarray)](
+        self, input: Array, *args: P.args, **kwargs: P.kwargs
+    ) -> Array: ...
     @overload
-    def __call__(self, input: Array, *args: Any, inplace: bool, **kwargs: Any) -> Array: ...
+    def __call__[Array: (Tensor, np.ndarray)](
+        self, input: Array, *args: Any, inplace: bool, **kwargs: Any
+    ) -> Array: ...
     def __call__(self, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
         return (self._calls_in_place if inplace else self._calls).call(args, kwargs)
 
@@ -71,13 +73,15 @@ class Activation(Generic[P]):
         """A module's call, in which a vector holds a value for each channel along `dim`."""
         return self._calls_along.call((dim, inplace, input), values)
 
-    def derivative(self, input: Array, *args: P.args, **kwargs: P.kwargs) -> Array:
+    def derivative[Array: (Tensor, np.ndarray)](
+        self, input: Array, *args: P.args, **kwargs: P.kwargs
+    ) -> Array:
         """The slope at each element of the input, itself differentiable."""
         bound: Bound = self._bind(args, kwargs)
         call = (bound.forms.slope, None, bound.inplace, input, *bound.values)
         return self._bound_calls.call(call)
 
-    def gated(
+    def gated[Array: (Tensor, np.ndarray)](
         self,
         gate: Array,
         up: Array | None = None,
@@ -219,7 +223,7 @@ def _inline(formula: Formula, values: list[Any], inplace: bool) -> Traced:
     return values[0].become(result) if inplace else result
 
 
-Function: TypeAlias = Callable[Concatenate[Tensor, P], Tensor]
+type Function[**P] = Callable[Concatenate[Tensor, P], Tensor]
 
 
 def define(
@@ -236,11 +240,11 @@ def define(
 
 
 @overload
-def activation(
+def activation[**P](
     function: Function[P], /, *, derivative: Callable[..., Tensor] | None = None
 ) -> Activation[P]: ...
 @overload
-def activation(
+def activation[**P](
     *, derivative: Callable[..., Tensor] | None = None
 ) -> Callable[[Function[P]], Activation[P]]: ...
 def activation(function: Any = None, /, *, derivative: Any = None) -> Any:

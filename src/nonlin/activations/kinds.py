@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import is_tensor_like
 
-from nonlin.activations.activation import P
 from nonlin.activations.registry import BuiltIn
 from nonlin.formula import Formula, FormulaError
 from nonlin.formula.traced import Traced
@@ -38,7 +37,7 @@ _IN_PLACE_IN_TORCH: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class ExactInTorch(BuiltIn[P]):
+class ExactInTorch[**P](BuiltIn[P]):
     """torch is exact here, and in float32 on the CPU each of its passes is as fast as memory.
 
     A kernel is level with it. torch has a backward without Python, and one operation to trace.
@@ -57,7 +56,7 @@ class ExactInTorch(BuiltIn[P]):
         return self._apply(forms.value, dim, inplace, input, *values)
 
 
-class Threshold(ExactInTorch[P]):
+class Threshold[**P](ExactInTorch[P]):
     """On a GPU, though not on the CPU, torch rounds the threshold to a 16-bit input's dtype."""
 
     def _apply(
@@ -80,7 +79,7 @@ def _is_float32_number(value: Any) -> bool:
     return type(value) is float and not torch.finfo(torch.float32).max < abs(value) < math.inf
 
 
-class PerChannel(BuiltIn[P]):
+class PerChannel[**P](BuiltIn[P]):
     """torch's rules for PReLU: a vector lies along dimension 1, and autocast lowers the dtype."""
 
     def _apply(
@@ -126,7 +125,7 @@ def _lowered(value: Any) -> Any:
     return value.to(torch.get_autocast_dtype(value.device.type))
 
 
-class RandomInTraining(BuiltIn[P]):
+class RandomInTraining[**P](BuiltIn[P]):
     """The slopes in training are torch's own draws, so that a seed gives torch's result."""
 
     def _prepare(
@@ -146,7 +145,7 @@ class RandomInTraining(BuiltIn[P]):
         return None
 
 
-class WidenedByAutocast(BuiltIn[P]):
+class WidenedByAutocast[**P](BuiltIn[P]):
     """On a GPU, though not on the CPU, torch's autocast runs softplus in float32."""
 
     def _prepare(

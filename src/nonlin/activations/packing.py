@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from nonlin.ops.packed import Cut
 
-Layout = Literal["first", "second", "interleaved"]
+type Layout = Literal["first", "second", "interleaved"]
 
 
 def halves(gate: Any, up: Any, layout: Layout | None, dim: int) -> Cut | None:

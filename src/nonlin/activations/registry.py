@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nonlin.activations.activation import Activation, Function, P, define
+from nonlin.activations.activation import Activation, Function, define
 from nonlin.activations.definition import Definition
 from nonlin.formula import FormulaError
 from nonlin.formula.errors import suggestion
@@ -39,7 +39,7 @@ _ELSEWHERE = {
 }
 
 
-class BuiltIn(Activation[P]):
+class BuiltIn[**P](Activation[P]):
     """A member of the catalogue."""
 
     # A test of the parameters, and in words what it asks for.
@@ -54,7 +54,7 @@ class BuiltIn(Activation[P]):
             raise ValueError(f"{self.name} needs {self.requires[1]}, but got {given}.")
 
 
-def built_in(
+def built_in[**P](
     *aliases: str,
     derivative: Callable[..., Tensor] | None = None,
     requires: tuple[Callable[..., bool], str] | None = None,

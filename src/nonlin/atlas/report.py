@@ -1,5 +1,6 @@
 """What `nonlin show` prints and saves."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -41,8 +42,8 @@ class Atlas(Report):
         return [Table(each.name, ["", ""], list(each.in_words().items())) for each in self.entries]
 
     def figures(self) -> list[Figure]:
-        starts = range(0, len(self.subjects), plots.MOST_CURVES)
-        return [plots.in_figure(self.subjects[i:][: plots.MOST_CURVES], self.span) for i in starts]
+        groups = itertools.batched(self.subjects, plots.MOST_CURVES)
+        return [plots.in_figure(group, self.span) for group in groups]
 
     def to_html(self) -> str:
         method = (

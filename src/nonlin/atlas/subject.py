@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +16,7 @@ from nonlin.activations.module import ActivationModule, is_plain_module
 from nonlin.activations.registry import GATES, get
 from nonlin.formula.errors import suggestion
 
-Shown: TypeAlias = str | Activation | Callable[..., Any]
+type Shown = str | Activation | Callable[..., Any]
 
 # For a parameter without a default. Any other is taken to be 1.
 _EXAMPLES = {("prelu", "weight"): 0.25, ("threshold", "value"): 0.0}

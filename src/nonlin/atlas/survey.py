@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Curve = Callable[[np.ndarray], np.ndarray]
+type Curve = Callable[[np.ndarray], np.ndarray]
 
 NEAR, FAR = 32, 1e12
 _CORE = np.linspace(-NEAR, NEAR, 2**14 + 1)

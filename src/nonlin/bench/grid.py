@@ -15,7 +15,7 @@ from nonlin.bench.suite import Case, Labels, Options
 from nonlin.bench.workloads import Workload
 from nonlin.measure.timing import interleaved
 
-Calls = dict[str, Callable[[], object]]
+type Calls = dict[str, Callable[[], object]]
 
 FORWARD, RECORDED, BOTH_PASSES = "fwd", "fwd with grad", "fwd+bwd"
 
@@ -58,7 +58,7 @@ class Point:
         )
 
 
-Contenders = Callable[[Point, Options], Calls]
+type Contenders = Callable[[Point, Options], Calls]
 
 
 @dataclass(frozen=True)

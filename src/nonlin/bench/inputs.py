@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # From a count of elements and a dtype to a function's arguments.
-Inputs = Callable[[int, torch.dtype], list[Any]]
+type Inputs = Callable[[int, torch.dtype], list[Any]]
 
 # About 1e5, 1e6 and 1e7 elements, as odd numbers of rows of a prime width.
 SMALL, MEDIUM, LARGE = (rows * 1031 for rows in (97, 971, 9701))

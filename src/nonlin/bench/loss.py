@@ -19,7 +19,7 @@ from nonlin.bench.targets import at_least, at_most, ratio, value, where
 from nonlin.measure.memory import allocated
 from nonlin.measure.timing import interleaved
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+type Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _ALL, _FEW = "100%", "15%"
 

@@ -8,7 +8,7 @@ from nonlin.bench.result import SuiteResult
 from nonlin.bench.suite import Case, Cell, Options, Suite
 from nonlin.bench.suites import SUITES
 
-Track = Callable[[Suite, Sequence[Case]], Iterable[Case]]
+type Track = Callable[[Suite, Sequence[Case]], Iterable[Case]]
 
 
 def run(

@@ -35,7 +35,7 @@ POINTS = (
     *[(512, tokens, _HALF) for tokens in (1, 64, 256)],
 )
 
-Runners = dict[str, Runner]
+type Runners = dict[str, Runner]
 
 
 def block_runners(width: int, tokens: int, percent: int) -> Runners:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-Labels = dict[str, str | int]
+type Labels = dict[str, str | int]
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 

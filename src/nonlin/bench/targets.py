@@ -7,8 +7,8 @@ from statistics import geometric_mean
 from nonlin.bench.suite import Cell, Target
 
 # None for a cell that the target does not cover.
-PerCell = Callable[[Cell], float | None]
-Summary = Callable[[list[float]], float]
+type PerCell = Callable[[Cell], float | None]
+type Summary = Callable[[list[float]], float]
 
 
 def at_least(bound: float, description: str, figure: PerCell, summary: Summary = min) -> Target:

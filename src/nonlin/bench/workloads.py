@@ -14,7 +14,7 @@ import nonlin
 from nonlin.bench import inputs
 from nonlin.bench.inputs import Inputs
 
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)

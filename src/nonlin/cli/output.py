@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, ParamSpec
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -14,8 +14,6 @@ from rich.console import Console
 from nonlin.display import Report
 from nonlin.display.report import check_is_no_input
 from nonlin.display.table import printable
-
-Arguments = ParamSpec("Arguments")
 
 # What the library raises for a bad name or value, an unreadable file and a missing package.
 USER_ERRORS = (ValueError, OSError, ImportError)
@@ -28,11 +26,11 @@ def fail(message: str) -> NoReturn:
     raise typer.Exit(1)
 
 
-def with_plain_errors(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+def with_plain_errors[**P](command: Callable[P, None]) -> Callable[P, None]:
     """Turn a command's user errors into one line. Anything else is a bug, and keeps its trace."""
 
     @functools.wraps(command)
-    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
             _protect_inputs(kwargs)
             command(*args, **kwargs)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from nonlin.formula.graph import Node, walk
 
-Range = tuple[float, float]
+type Range = tuple[float, float]
 
 _ANY: Range = (-math.inf, math.inf)
 

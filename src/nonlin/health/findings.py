@@ -7,7 +7,7 @@ from typing import Literal
 
 from nonlin.formula.errors import suggestion
 
-Kind = Literal[
+type Kind = Literal[
     "non_finite",
     "input_scale",
     "exploding",
@@ -16,7 +16,7 @@ Kind = Literal[
     "vanishing_gradient",
     "collapse",
 ]
-Severity = Literal["info", "warning", "error"]
+type Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
 
 

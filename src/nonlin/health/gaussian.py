@@ -19,7 +19,7 @@ _PARTS, _LEVELS, _MOST_PANELS, _TOLERANCE = 8, 10, 20_000, 1e-11
 # A long formula holds many arrays of this many panels.
 _AT_ONCE = 2_000
 
-Integrand = Callable[[np.ndarray], np.ndarray]
+type Integrand = Callable[[np.ndarray], np.ndarray]
 
 
 def normal_means(functions: Integrand) -> np.ndarray:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, distributed, nn
@@ -18,7 +18,7 @@ from nonlin.ops.observing import after_backward
 from nonlin.workloads.runner import float_tensors
 
 # Gets a name, a value and the step, as TensorBoard's `add_scalar` does.
-Log = Callable[[str, float, int], object]
+type Log = Callable[[str, float, int], object]
 
 EVERY = 200
 _SCALARS = (
@@ -67,7 +67,7 @@ class Monitor:
         for handle in self._handles:
             handle.remove()
 
-    def __enter__(self) -> "Monitor":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:

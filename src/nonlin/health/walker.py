@@ -21,7 +21,7 @@ from nonlin.models.sandbox import trace_copy
 from nonlin.ops.observing import is_observed
 
 # Gets the activation's output, and gives the set in which to note the site's roles.
-Then = Callable[[Tensor], set[str] | None]
+type Then = Callable[[Tensor], set[str] | None]
 
 
 class Hook:

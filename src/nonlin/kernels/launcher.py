@@ -4,7 +4,7 @@ The work of deciding how is done once for each kind of call, and kept as a plan.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -19,8 +19,7 @@ from nonlin.kernels.sums import Sum, sum_kind
 
 # Returns the outputs. Of its tensors it uses the addresses alone, so a view that starts where a
 # tensor does may have stood in for that tensor in the planning.
-Plan = Callable[[Tensors, Numbers], Tensors]
-Kept = TypeVar("Kept")
+type Plan = Callable[[Tensors, Numbers], Tensors]
 
 _MOST_PLANS = 512
 
@@ -53,7 +52,7 @@ def kernel_into(formula: Formula, values: Sequence[Any], out: Tensors) -> Kernel
     return kept(formula, kinds_of([*values, *out]), bind)
 
 
-def kept(formula: Formula, key: object, make: Callable[[], Kept]) -> Kept:
+def kept[Kept](formula: Formula, key: object, make: Callable[[], Kept]) -> Kept:
     """What `make` gives, kept with the formula unless the kinds of its calls grow too many."""
     found = formula.plans.get(key)
     if found is None:

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-Strides = tuple[int, ...]
+type Strides = tuple[int, ...]
 # A size, and each operand's stride.
-Axis = tuple[int, Strides]
+type Axis = tuple[int, Strides]
 
 # Along a shorter row, vectors would be mostly empty.
 _SHORTEST_ROW = 12

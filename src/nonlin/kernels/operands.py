@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-Tensors = Sequence[Tensor]
-Numbers = Sequence[float]
+type Tensors = Sequence[Tensor]
+type Numbers = Sequence[float]
 # Reads the first of the tensors, and writes the rest.
-Kernel = Callable[[Tensors, Numbers], None]
+type Kernel = Callable[[Tensors, Numbers], None]
 
 
 def split(values: Iterable[Any]) -> tuple[list[Tensor], list[float]]:

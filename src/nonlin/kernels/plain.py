@@ -5,7 +5,7 @@ torch.compile traces this file. It sees a formula only by its key, and as a tape
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,7 @@ from nonlin.kernels.preparation import prepare
 
 # An operation, the positions of its arguments, its value if it has one, and the positions
 # that no later step reads.
-Step = tuple[str, tuple[int, ...], Any, tuple[int, ...]]
-Function = TypeVar("Function", bound=Callable[..., Any])
+type Step = tuple[str, tuple[int, ...], Any, tuple[int, ...]]
 
 SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 _LARGEST = torch.finfo(torch.float32).max
@@ -48,7 +47,7 @@ _TAKES_NUMBERS = {
 }
 
 
-def constant_to_compiler(function: Function) -> Function:
+def constant_to_compiler[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that its import takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

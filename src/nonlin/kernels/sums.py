@@ -9,7 +9,7 @@ from torch import Tensor
 from nonlin.kernels.layout import Access, Layout, Strides, Tiling
 from nonlin.kernels.outputs import Output
 
-Kind = Literal["rows", "columns", "nothing"]
+type Kind = Literal["rows", "columns", "nothing"]
 
 
 def sum_kind(strides: Strides) -> Kind | None:

@@ -7,14 +7,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.autograd.profiler import profile, record_function
 
-Result = TypeVar("Result")
-
-Mark = Callable[[], None]
+type Mark = Callable[[], None]
 
 _MARK = "nonlin: a phase ended"
 _UNITS = {
@@ -31,7 +29,7 @@ class MemoryUse:
     peak: int
 
 
-def allocated(
+def allocated[Result](
     call: Callable[[], Result],
     then: Callable[[Result], object] | None = None,
     device: str = "cpu",

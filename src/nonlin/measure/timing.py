@@ -6,11 +6,8 @@ import statistics
 import timeit
 from collections.abc import Callable, Mapping
 from time import perf_counter, sleep
-from typing import TypeVar
 
 import torch
-
-Name = TypeVar("Name")
 
 # Quick calls are timed in batches of about this length, far above the clock's own cost.
 _BATCH_SECONDS = 1e-3
@@ -18,7 +15,7 @@ _BATCH_SECONDS = 1e-3
 _SENSITIVE_SECONDS = 5e-3
 
 
-def interleaved(
+def interleaved[Name](
     calls: Mapping[Name, Callable[[], object]],
     seconds: float = 1.0,
     min_rounds: int = 5,

@@ -17,7 +17,7 @@ from nonlin.workloads.inputs import Inputs
 from nonlin.workloads.preserving import preserved, undone_on_error
 from nonlin.workloads.runner import Runner
 
-Layers = str | Iterable[str] | Callable[[str], bool] | None
+type Layers = str | Iterable[str] | Callable[[str], bool] | None
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from nonlin.ops.guard import direct_apply, is_traced, recogniser, uses_kernel
 from nonlin.ops.shortcuts import Ready
 
 # What backward needs in the place of the first value. It always gets the others.
-Reads = Literal["input", "output", "nothing"]
-Gradients = Sequence[Tensor | None]
+type Reads = Literal["input", "output", "nothing"]
+type Gradients = Sequence[Tensor | None]
 
 
 class Operation(Protocol):

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from nonlin.formula import Formula
 
 # Gets the formula, its values, whether the first is overwritten, and a call that gives the result.
-Observer = Callable[[Formula, Sequence[Any], bool, Callable[[], Tensor]], Tensor]
+type Observer = Callable[[Formula, Sequence[Any], bool, Callable[[], Tensor]], Tensor]
 
 # Those of every thread. While it is empty, a call pays for one test of it and no more.
 OBSERVERS: list[Observer] = []

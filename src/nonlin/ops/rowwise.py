@@ -19,7 +19,7 @@ from nonlin.ops.calls import Call, Gradients, Reads
 from nonlin.ops.shortcuts import Ready
 
 # From the values, which of them are wanted and the incoming gradient, to the wanted gradients.
-InTorch = Callable[[Sequence[Any], Sequence[bool], Tensor], Gradients]
+type InTorch = Callable[[Sequence[Any], Sequence[bool], Tensor], Gradients]
 
 INCOMING = Node("input", value="incoming gradient")
 # The number of columns. It is every row formula's last variable, which `prepare_rowwise` adds.

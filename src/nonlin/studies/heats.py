@@ -20,7 +20,7 @@ _ROUND = 32
 _PROMOTED = 0.1
 
 # By formula: the validation score, turned so that higher is better, or None if it diverged.
-Scores = dict[str, float | None]
+type Scores = dict[str, float | None]
 
 
 class Stage(NamedTuple):
@@ -88,10 +88,10 @@ def _in_rounds(
     runner: Runner, entered: Iterable[Contestant], lrs: list[float], stage: Stage, advance: Any
 ) -> Scores:
     """Each one's score at its better rate."""
-    (share, seeds), waiting = stage, iter(entered)
+    share, seeds = stage
     sign = 1 if runner.task.higher_is_better else -1
     scores: Scores = {}
-    while group := list(itertools.islice(waiting, _ROUND * runner.workers)):
+    for group in itertools.batched(entered, _ROUND * runner.workers):
         runs = [Run(each, seed, lr, share, False) for each in group for lr in lrs for seed in seeds]
         results = iter(runner.results(runs))
         for each in group:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from rich.console import Console
@@ -30,7 +30,7 @@ class Runner:
         is_watched = sys.stderr.isatty() or self._console.is_jupyter
         self._shows_progress = is_watched if progress is None else progress
 
-    def __enter__(self) -> "Runner":
+    def __enter__(self) -> Self:
         from joblib import effective_n_jobs
 
         with ExitStack() as stack:

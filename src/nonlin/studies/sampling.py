@@ -23,7 +23,7 @@ _ROUND = 16
 _PATIENCE = 1000
 
 # The score of each candidate, where higher is better, or None if it diverged.
-Scorer = Callable[[Sequence[Contestant]], dict[str, float | None]]
+type Scorer = Callable[[Sequence[Contestant]], dict[str, float | None]]
 
 
 @contextlib.contextmanager

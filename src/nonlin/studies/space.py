@@ -41,7 +41,7 @@ BINARY = {
 _SYMMETRIC = {"add", "multiply", "max", "min", "radial", "laplace", "mix"}
 
 # Given the name of a choice and its options, picks one.
-Chooser = Callable[[str, Sequence[str]], str]
+type Chooser = Callable[[str, Sequence[str]], str]
 
 
 def chosen(choose: Chooser, units: int) -> str:

@@ -19,7 +19,7 @@ _MARGIN, _MARGIN_FOR_ONE = 1.5, 3
 # A loss is one number, so in 16 bits the original's may be exact by luck. This is one rounding.
 _NARROW_TOLERANCES = _TOLERANCES | {"loss": 2**-8}
 
-Results = dict[str, list[Tensor]]
+type Results = dict[str, list[Tensor]]
 
 
 @dataclass(frozen=True)

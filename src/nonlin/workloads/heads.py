@@ -10,7 +10,7 @@ from torch import Tensor
 _IGNORE_INDEX = -100
 _MASKED_SHARE = 0.15
 
-Arguments = dict[str, Any]
+type Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 
-Value = Any  # llvmlite has no type annotations.
+type Value = Any  # llvmlite has no type annotations.
 
 
 @dataclass

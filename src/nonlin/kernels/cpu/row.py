@@ -22,7 +22,7 @@ _LOOKAHEAD = 512
 # With fewer nodes the processor runs far enough ahead by itself, and prefetching loses a tenth.
 _WORTH_PREFETCHING = 20
 
-Values = dict[Node, list[Value]]
+type Values = dict[Node, list[Value]]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from nonlin.kernels.cpu.storage import Stream, size_of
 
 # Takes a group, the streams to address with it, and its first column in the row. Returns the
 # vectors of each reduction's term.
-Body = Callable[[Group, list[Stream], Value], list[list[Value]]]
+type Body = Callable[[Group, list[Stream], Value], list[list[Value]]]
 
 
 class Shape(NamedTuple):
