@@ -81,6 +81,12 @@ def test_backward_regenerates_the_mask_for_a_gradient_of_any_layout(view, inplac
         torch.testing.assert_close(found, incoming * y / x)
 
 
+def test_a_differentiable_backward_has_the_same_mask_in_16_bits():
+    x = torch.ones(100_000, dtype=torch.bfloat16, requires_grad=True)
+    y = nonlin.dropout(x, 0.3)
+    assert torch.equal(torch.autograd.grad(y.sum(), x, create_graph=True)[0], y)
+
+
 def test_nothing_is_saved(pytestconfig):
     seeds = 0 if pytestconfig.getoption("device") == "cpu" else 8  # On a GPU they are tensors.
     x = torch.ones(1000, requires_grad=True)

@@ -15,6 +15,8 @@ SEEDS = (Node("parameter", value="first seed"), Node("parameter", value="second 
 NOISE = Node("noise", *SEEDS)
 RATE = Node("parameter", value="drop rate")
 
+# No input, or the rate would be rounded to 16 bits before it is compared.
+_DRAWN = Node("parameter", value="noise")
 _NOISE_ALONE = Formula([X, *SEEDS], [NOISE])
 
 
@@ -34,10 +36,9 @@ def dropped(formula: Formula) -> Formula:
 
 def as_input(formula: Formula, values: Sequence[Any], like: Tensor) -> tuple[Formula, list[Any]]:
     """For the torch route: the same random numbers, drawn into a tensor that is one more value."""
-    drawn = Node("input", value="noise")
     if "noise as input" not in formula.cache:
-        body = substitute(formula.body, {NOISE: drawn})
-        formula.cache["noise as input"] = Formula([*formula.variables, drawn], [body])
+        body = substitute(formula.body, {NOISE: _DRAWN})
+        formula.cache["noise as input"] = Formula([*formula.variables, _DRAWN], [body])
     numbers = torch.empty(like.shape, dtype=torch.float32, device=like.device)
     seeds = [values[formula.variables.index(seed)] for seed in SEEDS]
     launch_into(_NOISE_ALONE, (numbers, *seeds), (numbers,))
