@@ -136,8 +136,8 @@ def _level_top(f: Curve, top: float, level: np.ndarray) -> Extreme:
         gap = top - f(np.array([edge + inwards * 1e-3 * max(abs(edge), 0.1)]))[0]
         return abs(edge) > 1e6 or 0 < gap <= 1e-11 * abs(top) + 1e-100
 
-    left = level[0] and is_limit(below[0] - 1, 1)
-    right = level[-1] and is_limit(below[-1] + 1, -1)
+    left = level[0] and is_limit(int(below[0]) - 1, 1)
+    right = level[-1] and is_limit(int(below[-1]) + 1, -1)
     start, end = _GRID[below[0]] if left else -FAR, _GRID[below[-1]] if right else FAR
     if plateau := _region(lambda x: (f(x) >= _just_under(top)) & (start <= x) & (x <= end)):
         return Extreme(top, f"for {plateau}".replace("for x =", "at x ="), True)
