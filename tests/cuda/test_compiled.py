@@ -1,9 +1,11 @@
 """Kernels compiled for real GPUs, and launches as far as the driver. Nothing runs."""
 
+import gc
 import re
 
 import pytest
 import torch
+from triton.compiler import CompiledKernel
 
 import nonlin
 from support.gpus import TARGETS, compiled_for
@@ -35,6 +37,11 @@ KINDS = {
         lambda x, *weights: nonlin.layer_norm(x, 768, *weights),
         *[bfloat16(*shape) for shape in ((4, 768), (768,), (768,))],
     ),
+    "long layer_norm": lambda: (
+        lambda x, *weights: nonlin.layer_norm(x, 14336, *weights),
+        *[bfloat16(*shape) for shape in ((4, 14336), (14336,), (14336,))],
+    ),
+    "longer rms_norm": lambda: (rms_norm, bfloat16(4, 20000), bfloat16(20000)),
     "long softmax": lambda: (nonlin.softmax, bfloat16(2, 32000)),
     "library sine": lambda: (nonlin.snake, bfloat16(4096)),
 }
@@ -75,10 +82,23 @@ def test_each_kind_compiles_to_wide_accesses_and_ieee_arithmetic(kind, driver):
             "library sine",
         )
         assert accesses(launch) >= wide if has_narrow_ones else accesses(launch) == wide
+        # The rough quotients of expansions are the only estimates.
+        assembly = launch.assembly
+        if "fast_dividef" in launch.kernel.src.fn.src:
+            assert kind in (
+                "pointwise",
+                "float32",
+                "odd length",
+                "gated",
+                "packed",
+                "by column",
+                "by channel",
+            )
+            assembly = assembly.replace("div.approx.ftz.f32", "")
         # Without a stated rounding, ptxas may fuse a product and a sum.
-        assert not re.search(r"\.approx|div\.full|\b(add|sub|mul)\.f32", launch.assembly)
+        assert not re.search(r"\.approx|div\.full|\b(add|sub|mul)\.f32", assembly)
         if kind != "library sine":  # For huge angles it has a table, and a stack.
-            assert ".ftz" not in launch.assembly
+            assert ".ftz" not in assembly
             registers, stack = launch.registers_and_stack()
             assert registers <= 128
             assert stack == 0
@@ -137,6 +157,26 @@ def test_a_repeated_launch_passes_what_triton_itself_did_on_the_current_stream()
     ]
     assert first.grid == second.grid
     assert all(a is b or a == b for a, b in zip(first.arguments, second.arguments, strict=True))
+
+
+def test_a_formulas_own_division_is_correctly_rounded():
+    with compiled_for("sm_90") as driver:
+        nonlin.get("x / (1 + abs(x))")(bfloat16(64))
+    assert set(re.findall(r"\bdiv\.\S*f32", driver.launches[0].assembly)) == {"div.rn.f32"}
+
+
+@pytest.mark.skipif(not hasattr(CompiledKernel, "__del__"), reason="This Triton unloads nothing.")
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_kernel_is_unloaded_with_its_formula_unless_a_graph_may_replay_it(is_captured):
+    with compiled_for("sm_90") as driver:
+        function = nonlin.activation(lambda x: x * 1.2345)
+        for driver.is_capturing in (False, is_captured):
+            function(torch.empty(64))
+        del function
+        nonlin.relu(torch.empty(64))  # Triton holds on to the latest function.
+        driver.launches.clear()
+        gc.collect()
+        assert len(driver.modules) == 1 + is_captured
 
 
 def test_rocm_keeps_64_bit_addresses_in_a_large_storage():

@@ -1,5 +1,7 @@
 """What only a GPU can show. `make gpu` runs these."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -65,6 +67,19 @@ def test_a_graph_replays_with_a_fresh_mask(inputs):
     for first, second in zip(*replays, strict=True):
         assert first.isfinite().all()
         assert not torch.equal(first, second)
+
+
+def test_a_graph_outlives_its_formula():
+    function, graph = nonlin.activation(lambda x: x * 1.25), torch.cuda.CUDAGraph()
+    x = torch.ones(64, device="cuda")
+    function(x)
+    with torch.cuda.graph(graph):
+        captured = function(x)
+    del function
+    nonlin.activation(lambda x: x * 1.75)(x)  # Triton holds on to the latest function.
+    gc.collect()
+    graph.replay()
+    assert torch.equal(captured, x * 1.25)
 
 
 def test_a_launch_queues_behind_the_work_of_its_stream():

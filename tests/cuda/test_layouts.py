@@ -109,6 +109,18 @@ def test_norms_of_rows_whose_squares_overflow(columns):
         torch.testing.assert_close(getattr(nonlin, name)(x, columns, eps=1e-5), expected)
 
 
+@pytest.mark.parametrize("columns", [64, 4096, 8200, 16392])
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_sums_that_only_some_rows_of_a_tile_need(name, columns):
+    def call(space):
+        return lambda x, weight: getattr(space, name)(x, (columns,), weight, eps=1e-5)
+
+    x = torch.randn(5, columns)
+    x[1] *= 1e20
+    x[3] += 3
+    assert_same_function(call(nonlin), call(F), x, torch.randn(columns), twice=False)
+
+
 def test_offsets_beyond_32_bits():
     memory = torch.empty(2**31 + 2**20, dtype=torch.bfloat16)  # Few of its pages are touched.
     far = 2**30 + 8

@@ -37,9 +37,10 @@ _OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def _forget_plans():
+def forget_plans():
     for formula in list(Formula._interned.values()):
         formula.plans.clear()
+        formula.cache.pop("triton", None)
     for each in gc.get_referrers(Shortcuts):
         if type(each) is Shortcuts:
             each._known.clear()
@@ -59,8 +60,8 @@ def _through_triton(*patches):
         # By its code, since several modules have imported the function itself.
         stack.callback(setattr, noise.draw_seeds, "__code__", noise.draw_seeds.__code__)
         noise.draw_seeds.__code__ = _seeds_as_on_a_gpu.__code__
-        _forget_plans()
-        stack.callback(_forget_plans)
+        forget_plans()
+        stack.callback(forget_plans)
         yield
 
 
@@ -71,8 +72,8 @@ def interpreted():
 
 def _interpreting_launcher(function, tiles, warps, integers, device):
     def launch(operands):
-        loops = mock.patch.dict(function.fn.__globals__, range=_range)
-        with _ONE_AT_A_TIME, _like_hardware(), loops, np.errstate(all="ignore"):
+        names = mock.patch.dict(function.fn.__globals__, range=_range, libdevice=_LIBDEVICE)
+        with _ONE_AT_A_TIME, _like_hardware(), names, np.errstate(all="ignore"):
             _Executor(function.fn, function.arg_names, (tiles,))(*operands, *map(_int64, integers))
 
     return launch
@@ -124,6 +125,22 @@ def _fused_multiply_add(x, y, z):
     return interpreter.TensorHandle(total.astype(np.float32), tl.float32)
 
 
+def _rough_quotient(a, b):
+    """A product with the reciprocal, which is rounded the wrong way. Subnormals count as zero."""
+    exact = 1 / _flushed(b.handle.data).astype(np.float64)
+    nearest = exact.astype(np.float32)
+    beyond = np.where(exact == nearest, nearest, np.copysign(np.inf, exact - nearest))
+    inverse = _flushed(np.nextafter(nearest, beyond.astype(np.float32)))
+    return _block_of(_flushed(_flushed(a.handle.data) * inverse), tl.float32)
+
+
+def _flushed(data):
+    return data * (abs(data) >= np.finfo(np.float32).smallest_normal)
+
+
+_LIBDEVICE = SimpleNamespace(fast_dividef=_rough_quotient)
+
+
 def _convert_bfloat16(data, source, target, rounding):
     if source == tl.bfloat16:
         return data.astype(np.uint32) << 16
@@ -132,8 +149,12 @@ def _convert_bfloat16(data, source, target, rounding):
 
 def _reduce(function, block, axis, keep_dims=False):
     data = function.reduce(block.handle.data, axis, block.handle.data.dtype, keepdims=keep_dims)
-    kind = tl.block_type(block.dtype, list(data.shape)) if data.shape else block.dtype
-    return tl.tensor(interpreter.TensorHandle(np.atleast_1d(data), block.dtype), kind)
+    return _block_of(data, block.dtype)
+
+
+def _block_of(data, dtype):
+    kind = tl.block_type(dtype, list(data.shape)) if data.shape else dtype
+    return tl.tensor(interpreter.TensorHandle(np.atleast_1d(data), dtype), kind)
 
 
 @dataclass
@@ -170,11 +191,16 @@ class _Driver:
 
     def __init__(self, target):
         self.target, self.launches, self.stream, self.device = target, [], "default stream", None
-        self._kernels = {}
+        self.is_capturing, self.modules, self._kernels = False, set(), {}
         self.utils = SimpleNamespace(
-            load_binary=lambda *_: (object(), object(), 0, 0, 1024),
+            load_binary=self._load_binary,
+            unload_module=self.modules.discard,
             get_device_properties=lambda _: {"max_shared_mem": 48 * 1024},
         )
+
+    def _load_binary(self, *_):
+        self.modules.add(module := object())
+        return module, object(), 0, 0, 1024
 
     def get_current_target(self):
         return self.target
@@ -209,6 +235,13 @@ def compiled_for(target):
         mock.patch.object(triton.knobs.runtime, "kernel_load_end_hook", driver.loaded),
         mock.patch.object(torch.cuda, "current_device", lambda: driver.device),
         mock.patch.object(torch.cuda, "device", driver.selecting),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: driver.is_capturing),
+        mock.patch.object(jit, "_captured", set()),
         mock.patch.object(torch.version, "hip", "7.0" if target.startswith("gfx") else None),
     ):
-        yield driver
+        try:
+            yield driver
+        finally:  # Kernels have to be freed while their driver is active. Triton holds the latest.
+            forget_plans()
+            jit.load("def nonlin_kernel():\n    pass\n", [])
+            gc.collect()

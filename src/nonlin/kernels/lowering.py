@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -39,6 +39,7 @@ def lower(
     tails_matter = not formula.reduces and not may_flush(outputs)
     flushes = can_flush and not tails_matter and does_arithmetic(outputs)
     precision = _precision(outputs, variant, tails_matter)
+    precision = replace(precision, has_rough_div="rough_div" in native)
     approximates = any(map(_is_approximated, walk(outputs)))
     if not tails_matter:
         outputs = rebuild(outputs, _one_sided)

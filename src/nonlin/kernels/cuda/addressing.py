@@ -51,6 +51,8 @@ class Addressing:
                 "first_row = row_tile * tile_rows",
             )
         self.text.add(f"lane = tl.arange(0, {self.block.columns})[None, :]")
+        if self.block.pieces == 1:
+            self._find_piece(0)
 
     @contextmanager
     def each_block_of_rows(self, is_stacked: bool) -> Iterator[None]:
@@ -76,15 +78,20 @@ class Addressing:
         if not self.block.is_flat:
             self.text.add(f"index0 = {rest}")
 
-    def find_tile_columns(self) -> None:
-        self.text.add(f"left = column_tile * {self.block.columns}")
-        self._find_width()
+    def blocks_of_columns(self) -> Iterator[int]:
+        """The number of each piece of the tile, or 0 for the body of a loop along it."""
+        pieces, columns = self.block.pieces, self.block.columns
+        if not pieces:
+            with self.text.under(f"for left in range(0, columns, {columns})"):
+                self._find_width()
+                yield 0
+        for piece in range(pieces):
+            self._find_piece(piece)
+            yield piece
 
-    @contextmanager
-    def each_block_of_columns(self) -> Iterator[None]:
-        with self.text.under(f"for left in range(0, columns, {self.block.columns})"):
-            self._find_width()
-            yield
+    def _find_piece(self, piece: int) -> None:
+        self.text.add(f"left = column_tile * {self.block.columns} + {piece * self.block.columns}")
+        self._find_width()
 
     def _find_width(self) -> None:
         self.text.add(f"width = tl.minimum(columns - left, {self.block.columns}).to(tl.int32)")

@@ -10,7 +10,7 @@ from torch.torch_version import TorchVersion
 
 from nonlin.formula import Formula
 from nonlin.formula.formula import X
-from nonlin.kernels.cuda.binding import bind
+from nonlin.kernels.cuda.binding import launcher
 from nonlin.kernels.cuda.blocks import tile
 from nonlin.kernels.layout import Access, Layout, Variant
 
@@ -56,4 +56,4 @@ def _try_a_kernel(device: torch.device) -> None:
     variant = Variant(torch.float32, (access,), (access,), outer_axes=0)
     tiling = tile(layout, whole_rows=False, sums_columns=False)
     x = torch.zeros(1, dtype=torch.float32, device=device)
-    bind(Formula([X], [X * X]), variant, layout, tiling, device)((x, x), ())
+    launcher(Formula([X], [X * X]), variant, layout, tiling, device)((x, x))

@@ -30,8 +30,9 @@ class Block:
     warps: int
     # Whether the layout is one run of elements, with no rows to find.
     is_flat: bool
-    # Whether a row is longer than the block, and is read again for each level of reductions.
-    sweeps: bool
+    # The blocks across a tile, or 0 for a loop over any number. Unless there is just one, a row is
+    # read again for each level of reductions.
+    pieces: int
     # It divides the number of columns and each stride between dense rows. 8 makes any access
     # 16 bytes wide.
     unit: int
@@ -54,6 +55,9 @@ def block_for(
     longest = _LONGEST_HELD_GRADIENT_ROW if is_gradient else _LONGEST_HELD_ROW
     sweeps = whole_rows and tiling.columns > longest
     rows, columns = _height(tiling.columns), _SWEEP_WIDTH if sweeps else tiling.columns
+    sums = max(1, sum(each.sums == "columns" for each in variant.outputs))
+    loops = sweeps and tiling.columns * sums > _LONGEST_HELD_ROW
+    pieces = 0 if loops else tiling.columns // columns
     # Half as many elements for each thread, where it holds several values of each.
     warps = rows * columns // _ELEMENTS_PER_WARP * (2 if is_gradient or sweeps else 1)
     accesses = zip((*variant.inputs, *variant.outputs), layout.strides, strict=True)
@@ -62,7 +66,7 @@ def block_for(
     is_flat = not whole_rows and not variant.outer_axes
     if is_flat and unit < 8:  # One kernel serves all other lengths, as wide but for its last block.
         unit = 1
-    return Block(rows, columns, min(warps, _MOST_WARPS), is_flat, sweeps, unit)
+    return Block(rows, columns, min(warps, _MOST_WARPS), is_flat, pieces, unit)
 
 
 def _width(layout: Layout, whole_rows: bool) -> int:

@@ -12,18 +12,21 @@ _OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False, "num_stages":
 _ALIGNMENT = 16
 
 _serials = itertools.count()
+# Triton unloads a kernel when it is freed, though a CUDA graph may replay it at any later time.
+_captured: set[Any] = set()
 
 
 def load(source: str, integers: Sequence[str]) -> Any:
     """The function in `source`. Its first launch compiles it for any values of `integers`."""
     import triton
     import triton.language as tl
+    from triton.language.extra import libdevice
 
     # Triton asks `inspect` for the text, once, and `inspect` asks `linecache`.
     file = f"<nonlin kernel {next(_serials)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     try:
-        namespace = {"__name__": __name__, "tl": tl}
+        namespace = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
         exec(compile(source, file, "exec"), namespace)
         return triton.jit(namespace["nonlin_kernel"], do_not_specialize=integers)
     finally:
@@ -41,16 +44,19 @@ def launcher(
     """
     grid, index = (tiles, 1, 1), device.index
     repeats = torch.version.hip is None
-    chosen: dict[tuple[bool, ...], Callable[..., None]] = {}
+    chosen: dict[tuple[bool, ...], tuple[Any, Callable[..., None]]] = {}
 
     def launch(operands: Sequence[Any]) -> None:
         aligned = tuple([type(v) is float or not v.data_ptr() % _ALIGNMENT for v in operands])
         if aligned in chosen:
-            chosen[aligned](*operands, *integers)
-            return
-        compiled = function[grid](*operands, *integers, num_warps=warps, **_OPTIONS)
-        if repeats:
-            chosen[aligned] = compiled[grid]
+            compiled, run = chosen[aligned]
+            run(*operands, *integers)
+        else:
+            compiled = function[grid](*operands, *integers, num_warps=warps, **_OPTIONS)
+            if repeats:
+                chosen[aligned] = compiled, compiled[grid]
+        if torch.cuda.is_current_stream_capturing():
+            _captured.add(compiled)
 
     def launch_on_device(operands: Sequence[Any]) -> None:
         # Triton takes the current device, and that device's current stream.

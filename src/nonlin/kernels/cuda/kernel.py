@@ -35,7 +35,7 @@ class _Body:
     """The work on one tile. Every value is a float32, int32 or boolean block of two dimensions."""
 
     def __init__(self, formula: Formula, variant: Variant, block: Block) -> None:
-        program = lower(formula, variant, can_flush=False)
+        program = lower(formula, variant, can_flush=False, native=["rough_div"])
         self.variant, self.block, self.text = variant, block, Text()
         self.places = Addressing(self.text, variant, block)
         self.inputs = {node: index for index, node in enumerate(program.variables)}
@@ -48,45 +48,40 @@ class _Body:
             self.outputs[access.sums][len(self.inputs) + index] = summed
 
     def write(self) -> Text:
-        self.places.find_tile()
-        if self.block.sweeps:
-            self._long_rows()
-        else:
-            self._held_rows()
-        return self.text
-
-    def _held_rows(self) -> None:
-        """Each element is read once, and column sums stay in registers until the tile ends."""
-        text, places = self.text, self.places
-        places.find_tile_columns()
-        totals = {index: self._new_total("row_sum") for index in self.outputs["columns"]}
-        with places.each_block_of_rows(is_stacked=bool(totals)):
-            self._compute([node for kind in self.outputs.values() for node in kind.values()])
-            self._store_elements()
-            self._store_row_sums()
-            for index, node in self.outputs["columns"].items():
-                self._include(totals[index], "row_sum", node)
-        for index, total in totals.items():
-            line = f"tl.sum({total}, 0, keep_dims=True)"
-            text.add(f"tl.store({places.pointer(index)}, {line}, lane < width)")
-
-    def _long_rows(self) -> None:
-        """A sweep for each level of reductions, and one to write. Column sums grow in memory."""
+        """A sweep for each level of reductions, and one to write."""
         text, places, summed = self.text, self.places, self.outputs["columns"]
         along = [*self.outputs[None].values(), *summed.values()]
+        roots = [*along, *self.outputs["rows"].values()]
+        places.find_tile()
+        # Column sums stay in registers until the tile ends. Those of a loop grow in memory.
+        totals = [{i: self._new_total("row_sum") for i in summed} for _ in range(self.block.pieces)]
         with places.each_block_of_rows(is_stacked=bool(summed)):
-            while pending := self._unknown_reductions([*along, *self.outputs["rows"].values()]):
-                self._reduce([each for each in pending if not self._unknown_reductions(each.args)])
-            with self._sweep():
+            if self.block.pieces == 1:
+                self._load(roots)
+            while pending := self._unknown_reductions(roots):
+                due = [each for each in pending if not self._unknown_reductions(each.args)]
+                self._reduce([each for each in due if each.args[1:] == due[0].args[1:]])
+            for piece in self._sweep():
                 self._compute(along)
                 self._store_elements()
                 for index, node in summed.items():
-                    line = text.named(places.pointer(index))
-                    total = f"tl.load({line}, {places.mask}) + {self.names[node]}"
-                    text.add(f"tl.store({line}, {total}, {places.mask})")
+                    total = totals[piece][index] if totals else None
+                    self._add_to_columns(index, self.names[node], total)
             self._store_row_sums()
-            if summed:  # Another thread may read these sums for the next row.
-                text.add("tl.debug_barrier()")
+        if totals and summed:
+            for piece in places.blocks_of_columns():
+                for index, total in totals[piece].items():
+                    line = f"tl.sum({total}, 0, keep_dims=True)"
+                    text.add(f"tl.store({places.pointer(index)}, {line}, lane < width)")
+        return text
+
+    def _add_to_columns(self, index: int, term: str, total: str | None) -> None:
+        text, places = self.text, self.places
+        if total is None:
+            line = text.named(places.pointer(index))
+            text.add(f"tl.store({line}, tl.load({line}, {places.mask}) + {term}, {places.mask})")
+        else:  # Columns beyond the edge are never stored, so they may hold anything.
+            text.add(f"{total} += {f'tl.where(has_row, {term}, 0.0)' if places.is_tall else term}")
 
     def _unknown_reductions(self, roots: Iterable[Node]) -> list[Node]:
         return [node for node in self._unknown(roots) if node.op in REDUCTIONS]
@@ -95,42 +90,66 @@ class _Body:
         return [n for n in walk(roots, stop=self.names.__contains__) if n not in self.names]
 
     @contextmanager
-    def _sweep(self) -> Iterator[None]:
+    def _scope(self) -> Iterator[None]:
+        """What is computed inside is not known afterwards."""
         outside = dict(self.names)
-        with self.places.each_block_of_columns():
-            yield
+        yield
         self.names = outside
 
+    def _sweep(self) -> Iterator[int]:
+        """Each block of the tile's columns. A row of one block is read once, for all sweeps."""
+        if self.block.pieces == 1:
+            yield 0
+            return
+        # Triton would merge loads across anything less. It also orders the sums in memory.
+        self.text.add("tl.debug_barrier()")
+        for piece in self.places.blocks_of_columns():
+            with self._scope():
+                yield piece
+
+    @contextmanager
+    def _if_any(self, condition: str) -> Iterator[None]:
+        heading = f"if tl.max(tl.max({condition}.to(tl.int32), 1), 0) > 0"
+        with self._scope(), self.text.under(heading):
+            yield
+
     def _reduce(self, due: Sequence[Node]) -> None:
-        totals = {node: self._new_total(node.op) for node in due}
-        with self._sweep():
+        """They have the same condition, if any, and are skipped where no row meets it."""
+        if condition := due[0].args[1:]:
+            self._compute(condition)
+            zeros = f"tl.full(({self.block.rows}, 1), 0.0, tl.float32)"
+            results = [self.text.named(zeros) for _ in due]
+            with self._if_any(self.names[condition[0]]):
+                self.text.add(*map("{} = {}".format, results, self._reduced(due)))
+        else:
+            results = self._reduced(due)
+        self.names.update(zip(due, results, strict=True))
+
+    def _reduced(self, due: Sequence[Node]) -> list[str]:
+        totals = {node: self._new_total(node.op) for node in due if not self.block.pieces}
+        for _ in self._sweep():
             self._compute([node.args[0] for node in due])
-            for node, total in totals.items():
-                self._include(total, node.op, node.args[0])
-        for node, total in totals.items():
-            self.names[node] = self._across(node.op, total)
+            for node in due:
+                neutral, step, _function = _REDUCTIONS[node.op]
+                term = f"tl.where({self.places.mask}, {self.names[node.args[0]]}, {neutral})"
+                if node in totals:
+                    self.text.add(f"{totals[node]} = {step.format(totals[node], term)}")
+                else:
+                    totals[node] = self.text.named(term)
+        return [
+            self.text.named(f"{_REDUCTIONS[node.op][2]}({terms}, 1, keep_dims=True)")
+            for node, terms in totals.items()
+        ]
 
     def _new_total(self, op: str) -> str:
         shape = self.block.rows, self.block.columns
         return self.text.named(f"tl.full({shape}, {_REDUCTIONS[op][0]}, tl.float32)")
 
-    def _include(self, total: str, op: str, term: Node) -> None:
-        self.text.add(f"{total} = {_REDUCTIONS[op][1].format(total, self._real(op, term))}")
-
-    def _real(self, op: str, term: Node) -> str:
-        """The term, but neutral beyond the edges."""
-        return f"tl.where({self.places.mask}, {self.names[term]}, {_REDUCTIONS[op][0]})"
-
-    def _across(self, op: str, terms: str) -> str:
-        return self.text.named(f"{_REDUCTIONS[op][2]}({terms}, 1, keep_dims=True)")
-
     def _compute(self, roots: Sequence[Node]) -> None:
-        self._load([node for node in self._unknown(roots) if node in self.inputs])
+        self._load(roots)
         for node in self._unknown(roots):
             args = [self.names[arg] for arg in node.args]
-            if node.op in REDUCTIONS:
-                self.names[node] = self._across(node.op, self._real(node.op, node.args[0]))
-            elif node.op == "library_where":
+            if node.op == "library_where":
                 self.names[node] = self._from_library_where(node.value, *args)
             elif node.op == "position":
                 self.names[node] = self.text.named(self.places.position)
@@ -140,15 +159,15 @@ class _Body:
     def _from_library_where(self, function: str, condition: str, u: str, usual: str) -> str:
         """The condition is rare, so a block that nowhere meets it skips the library's function."""
         result = self.text.named(usual)
-        with self.text.under(f"if tl.max(tl.max({condition}.to(tl.int32), 1), 0) > 0"):
+        with self._if_any(condition):
             self.text.add(f"{result} = tl.where({condition}, tl.{function}({u}), {usual})")
         return result
 
-    def _load(self, nodes: Sequence[Node]) -> None:
+    def _load(self, roots: Sequence[Node]) -> None:
         """All loads come before any arithmetic, so that they wait for memory together."""
         text, places = self.text, self.places
         loaded, statements = {}, []
-        for node in nodes:
+        for node in filter(self.inputs.__contains__, self._unknown(roots)):
             index = self.inputs[node]
             access = self.variant.inputs[index]
             if access.dtype is None:

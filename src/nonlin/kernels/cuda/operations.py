@@ -1,7 +1,7 @@
 """Each native operation as a Triton expression that rounds as IEEE 754 says.
 
 Triton's own `/` and `sqrt` are approximate, its `-x` is `0 - x`, and its `floor` flushes
-subnormal numbers. None of them is used.
+subnormal numbers. None of them is used. The one estimate is `rough_div`, which expansions ask for.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from nonlin.formula.graph import REDUCTIONS, Node, where
+from nonlin.formula.graph import Node, where
 from nonlin.kernels.expansions.elements import MANTISSA_BITS, single, with_sign_of
 
 _EXPRESSIONS = {
@@ -18,6 +18,7 @@ _EXPRESSIONS = {
     "sub": "{} - {}",
     "mul": "{} * {}",
     "div": "tl.div_rn({}, {})",
+    "rough_div": "libdevice.fast_dividef({}, {})",
     "fma": "tl.fma({}, {}, {})",
     "neg": "{} * -1.0",
     "abs": "tl.abs({})",
@@ -75,8 +76,6 @@ def _constant(number: float) -> str:
 
 def adapted(node: Node) -> Node:
     """A rule for `rebuild`, after which only what a kernel can express is left."""
-    if node.op in REDUCTIONS:  # Its condition only allows it to be skipped.
-        return Node(node.op, node.args[0])
     if node.op not in ("round", "floor"):
         return node
     # Adding this number leaves no bits for a fraction.

@@ -32,6 +32,8 @@ class Precision:
     subnormals: bool = False
     # Whether the result has 16 bits, so that a factor outside all that cancels may be SHORT.
     short_factors: bool = False
+    # Whether the back end has a quick `rough_div`, which is within 2 ulp and flushes subnormals.
+    has_rough_div: bool = False
 
     @property
     def short(self) -> bool:
@@ -48,6 +50,18 @@ class Precision:
     def times_polynomial(self, factor: Node, name: str, x: Node, scale: float = 1) -> Node:
         """factor · P(scale · x) for a P that starts with 1. Adding that last saves a rounding."""
         return fma(factor * x, _horner(self._terms(name, scale)[1:], x), factor)
+
+    def quotient(self, a: Operand, b: Node) -> Node:
+        """a / b, for a finite a and a normal b. Beyond a b of 2^126 it may be zero."""
+        if not self.has_rough_div or self.subnormals:
+            return a / b
+        rough = Node("rough_div", a, b)
+        return rough if self.short else rough + Node("rough_div", fma(-b, rough, a), b)
+
+    def reciprocal(self, b: Node) -> Node:
+        """The quotient 1 / b, for a b that may be infinite."""
+        is_corrected = self.has_rough_div and not (self.subnormals or self.short)
+        return self.quotient(1, at_most(b, LARGEST) if is_corrected else b)
 
     def subtract_multiple(self, x: Node, count: Node, step: float) -> Node:
         """x - count · step, to more digits of `step` than one float32 holds."""

@@ -109,7 +109,7 @@ def _odds_against(precision: Precision, u: Node) -> Node:
 
 
 def sigmoid(precision: Precision, u: Node) -> Node:
-    return 1 / (1 + _odds_against(precision, u))
+    return precision.reciprocal(1 + _odds_against(precision, u))
 
 
 def times_sigmoid(precision: Precision, u: Node) -> Node:
@@ -134,7 +134,7 @@ def sigmoid_plus_slope(precision: Precision, u: Node, k: Node) -> Node:
 
 def tanh(precision: Precision, u: Node) -> Node:
     fall = negative_expm1(precision, -2 * abs(u))
-    return with_sign_of(fall / (fall + 2), u)
+    return with_sign_of(precision.quotient(fall, fall + 2), u)
 
 
 def _half_exp(precision: Precision, u: Node) -> Node:
@@ -170,7 +170,7 @@ def _mish_parts(precision: Precision, u: Node) -> tuple[Node, Node]:
 
 def mish_gate(precision: Precision, u: Node) -> Node:
     _, m = _mish_parts(precision, u)
-    return m / (m + 2)
+    return precision.quotient(m, m + 2)
 
 
 def times_mish_gate(precision: Precision, u: Node) -> Node:
@@ -180,5 +180,5 @@ def times_mish_gate(precision: Precision, u: Node) -> Node:
 
 def mish_slope(precision: Precision, u: Node) -> Node:
     growth, m = _mish_parts(precision, u)
-    inverse = 2 / (m + 2)
+    inverse = precision.quotient(2, m + 2)
     return where(u > _MISH_LIMIT, 0, fma(growth, growth, growth) * inverse * inverse)

@@ -63,7 +63,8 @@ def _lost_to_shift(v: Node, size: Node) -> Node | None:
 def _tail_over_gauss(precision: Precision, u: Node) -> Node:
     factor, size = _size(precision, u)
     above = precision.polynomial("erfc", size, factor)
-    return above / fma(size, precision.polynomial("erfc excess", size, factor, factor), above)
+    below = fma(size, precision.polynomial("erfc excess", size, factor, factor), above)
+    return precision.quotient(above, below)
 
 
 def _for_a_factor(precision: Precision) -> Precision:
