@@ -41,6 +41,8 @@ def pytest_configure(config):
         if not uses_kernel(torch.ones(1, device=device)):
             raise pytest.UsageError(f"nonlin has no kernels on {device}.")
         torch.set_default_device(device)
+        # TF32 convolutions would magnify a difference in the last bit a thousand times.
+        torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_collection_modifyitems(config, items):

@@ -24,9 +24,13 @@ SOURCES = [str(ROOT / "src"), str(ROOT / "tests")]
 sys.path[:0] = SOURCES
 
 CONTRACT = "tests/activations/test_contract.py"
-ORDINARY = ["tests/cuda", "tests/ops", "tests/nn", "tests/activations"]
-# Seconds after which a stage is stopped. Together they are under eight minutes.
-LIMITS = {"contract": 100, "tests": 170, "benchmark": 180}
+PATHS = {
+    "contract": [CONTRACT],
+    "tests": ["tests/cuda", "tests/ops", "tests/nn", "tests/activations", f"--ignore={CONTRACT}"],
+    "models": ["tests/models"],
+}
+# Seconds after which a stage is stopped. Together they are ten minutes.
+LIMITS = {"contract": 100, "tests": 170, "models": 150, "benchmark": 180}
 # Each worker has a CUDA context of its own, and a few tests take gigabytes.
 MOST_WORKERS, BYTES_PER_WORKER = 16, 4 * 2**30
 
@@ -93,7 +97,6 @@ def run_stage(name, options, workers, limit):
 
 
 def pytest_command(name, options, workers):
-    paths = [CONTRACT] if name == "contract" else [*ORDINARY, f"--ignore={CONTRACT}"]
     device = "interpreter" if options.rehearse else "cuda"
     # Most of the time goes into compiling kernels, which the cores can share.
     is_shared = workers > 1 and importlib.util.find_spec("xdist")
@@ -105,7 +108,7 @@ def pytest_command(name, options, workers):
         "--tb=short",
         f"--device={device}",
         *sharing,
-        *paths,
+        *PATHS[name],
         *options.pytest,
     ]
 

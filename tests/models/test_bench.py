@@ -1,7 +1,11 @@
+import pytest
+
 from nonlin.bench import SUITES, Options
 from nonlin.bench.models import HELD, INFERENCE, PEAK, Subject, model_cases, model_targets
 from nonlin.bench.suite import Cell
 from nonlin.workloads.inputs import Sizes
+
+pytestmark = pytest.mark.cpu_only
 
 
 def test_the_suite_has_a_target_for_each_case():

@@ -3,6 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.cpu_only
+
 WORKER = Path(__file__).with_name("distributed_worker.py")
 
 

@@ -72,6 +72,7 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(duplicate):
     assert held(other, x) == held(model, x)
 
 
+@pytest.mark.cpu_only
 def test_a_pickled_model_runs_its_kernels_in_a_new_process():
     block = nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.LayerNorm(512), nn.Dropout())
     script = (
@@ -90,7 +91,7 @@ def test_nothing_waits_for_the_garbage_collector():
     try:
         for step in (lambda: model(**inputs), lambda: gated(x)):
             step()
-            assert allocated(lambda step=step: step() is None).held == 0
+            assert allocated(lambda step=step: step() is None, device=x.device.type).held == 0
     finally:
         gc.enable()
 
@@ -158,7 +159,7 @@ def gradients(model, inputs):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_checkpointing_changes_no_gradient(make, reentrant, autocast):
     model, inputs = accelerated(make()), tokens()
-    model.forward = torch.autocast("cpu", enabled=autocast)(model.forward)
+    model.forward = torch.autocast(model.device.type, torch.bfloat16, autocast)(model.forward)
     expected, before = gradients(model, inputs), held(model, inputs)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(gradients(model, inputs), expected)
@@ -201,7 +202,7 @@ def test_a_checkpoint_inside_a_gated_block_saves_the_same_tensors_twice():
 def test_autocast_keeps_dtypes_and_saves_memory(make):
     model, inputs = accelerated(original := make()), tokens()
     for each in (model, original):
-        each.forward = torch.autocast("cpu")(each.forward)
+        each.forward = torch.autocast(each.device.type, torch.bfloat16)(each.forward)
     assert model(**inputs).logits.dtype == torch.bfloat16
     assert_agree(model, original, inputs, tolerance=1e-2)
     assert held(model, inputs) < 0.8 * held(original, inputs)
@@ -241,8 +242,8 @@ def test_onnx_gets_standard_operators(dynamo, tmp_path):
     torch.onnx.export(model, (x,), file, input_names=["x"], dynamo=dynamo, verbose=False)
     assert {node.domain for node in onnx.load(file).graph.node} == {""}
     other = rows().detach()
-    (result,) = onnxruntime.InferenceSession(file).run(None, {"x": other.numpy()})
-    torch.testing.assert_close(torch.from_numpy(result), model(other), atol=1e-4, rtol=1e-4)
+    (result,) = onnxruntime.InferenceSession(file).run(None, {"x": other.cpu().numpy()})
+    torch.testing.assert_close(torch.tensor(result), model(other), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -82,6 +82,7 @@ def test_a_model_is_freed_without_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.cpu_only
 def test_an_array_that_shares_the_input_may_write_to_it():
     def forward(self, x):
         array = x.numpy()

@@ -76,7 +76,8 @@ FINISHES = {
 
 
 def ids():
-    return torch.randint(CLASSES, (BATCH, TOKENS), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    return torch.randint(CLASSES, (BATCH, TOKENS), generator=generator)
 
 
 def step(model, after=None):
@@ -99,7 +100,9 @@ def assert_same_step(model, original, after=None, tolerance=1e-4):
 
 
 def assert_lean(model, after=None):
-    if torch.get_default_device().type == "cpu":
+    nodes = kernel_nodes(step(model, after)[1])
+    assert "NonlinLinearCrossEntropyBackward" in [node.name() for node in nodes]
+    if torch.get_default_device().type == "cpu":  # On a GPU these tokens are one chunk.
         assert allocated(lambda: step(model, after)).peak < LOGITS_BYTES / 2
 
 

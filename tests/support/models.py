@@ -110,7 +110,7 @@ def held(model, inputs):
     """The bytes held for backward in training."""
     runner = Runner(model, Inputs.of(inputs))
     runner.forward()
-    return allocated(runner.forward).held
+    return allocated(runner.forward, device=torch.get_default_device().type).held
 
 
 def kernel_nodes(*outputs):
