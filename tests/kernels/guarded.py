@@ -9,13 +9,12 @@ import torch
 import nonlin
 
 PAGE = mmap.PAGESIZE
-SIZE = 256 * PAGE
 
 
-def fenced():
+def fenced(size=256 * PAGE):
     """Bytes with an unreadable page on either side."""
-    whole = torch.frombuffer(mmap.mmap(-1, SIZE + 2 * PAGE), dtype=torch.uint8)
-    for address in (whole.data_ptr(), whole.data_ptr() + PAGE + SIZE):
+    whole = torch.frombuffer(mmap.mmap(-1, size + 2 * PAGE), dtype=torch.uint8)
+    for address in (whole.data_ptr(), whole.data_ptr() + PAGE + size):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(PAGE), 0) == 0
     return whole[PAGE:-PAGE]
 

@@ -6,7 +6,8 @@ import torch
 from guarded import fenced
 
 from nonlin.kernels import sparse
-from nonlin.kernels.sparse import calling, pattern, products
+from nonlin.kernels.cpu import calling
+from nonlin.kernels.sparse import pattern, products
 
 MEMORIES = [fenced() for _ in range(6)]
 at_end, count = False, 0

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from nonlin.bench.conditions import using_threads
 from nonlin.kernels import sparse
-from nonlin.kernels.sparse import calling
+from nonlin.kernels.cpu import calling
 from support.kernels import TARGETS, assembly, needs_kernels, with_lanes
 
 pytestmark = [needs_kernels, pytest.mark.cpu_only]
@@ -69,7 +69,7 @@ def test_other_processors_get_vector_code(name, mark):
         assert len(listings) == 3 and all(mark in listing for listing in listings)
         assert assembly(TARGETS[name], lambda: sparse.find(torch.ones(2, 2), 0.0, 0.0, 1.0))
     finally:
-        calling._compiled.cache_clear()
+        calling.compiled.cache_clear()
 
 
 def test_threads_change_no_bit():

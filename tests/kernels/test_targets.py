@@ -42,7 +42,9 @@ def test_the_code_is_vector_code(name, text, dtype, library):
     for listing in listings:
         assert len(re.findall(VECTOR_FMA[name], listing)) > 10
         assert not re.search(SCALAR_ARITHMETIC, listing)
-        assert calls(listing) - {"torch_parallel_for", "work", "flushed_work", "memcpy"} == library
+        assert (
+            calls(listing) - {"torch_parallel_for", "work", "unflushed_work", "memcpy"} == library
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """Cutting a layout into tasks, and calling the kernel with it."""
 
+import ctypes
 import itertools
 import math
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,16 +41,7 @@ def bind(
     joins = layout.rows == 1 and not (formula.reduces or variant.sums)
     if joins:
         tiling = Tiling(1, _VECTOR_MULTIPLE)
-    row_tiles, column_tiles = tiling.counts(layout)
-    elements = layout.rows * layout.columns
-    tasks = row_tiles * column_tiles
-    grain = max(1, tasks * _SERIAL_ELEMENTS // 2 // elements) if elements > _SERIAL_ELEMENTS else 0
-    words = [tasks, grain, layout.rows, layout.columns, tiling.rows, tiling.columns, column_tiles]
-    words += [joins, *layout.sizes[:-1], *itertools.chain(*layout.strides)]
-    geometry = struct.pack(f"{len(words)}q", *words)
-    floats = sum(each.dtype is None for each in variant.inputs)
-    addresses = len(variant.inputs) + len(variant.outputs) - floats
-    pack = struct.Struct(f"{len(geometry)}s{floats}d{addresses}P").pack
+    geometry, pack = _arguments(variant, layout, tiling, joins)
 
     def run(tensors: Tensors, numbers: Numbers) -> None:
         entry(pack(geometry, *numbers, *map(Tensor.data_ptr, tensors)))
@@ -62,7 +55,43 @@ def bind(
         a, b, c = tensors
         entry(pack(geometry, a.data_ptr(), b.data_ptr(), c.data_ptr()))
 
-    return {(0, 2): run_on_two, (0, 3): run_on_three}.get((floats, addresses), run)
+    accesses = (*variant.inputs, *variant.outputs)
+    has_numbers = any(each.dtype is None for each in accesses)
+    return run if has_numbers else {2: run_on_two, 3: run_on_three}.get(len(accesses), run)
+
+
+def bind_tasks(
+    formula: Formula, variant: Variant, layout: Layout, tiling: Tiling, unit: int
+) -> tuple[int, Callable[[Tensors, Numbers], bytes]]:
+    """For a kernel that runs the tiles itself: the address of `work`, and what packs its block.
+
+    `unit` divides the width of a tile.
+    """
+    entry: Any = _compiled(formula, variant, unit, layout.columns % unit == 0)
+    geometry, pack = _arguments(variant, layout, tiling, joins=False)
+    return entry.work, lambda tensors, numbers: pack(
+        geometry, *numbers, *map(Tensor.data_ptr, tensors)
+    )
+
+
+def address_of(block: bytes) -> int:
+    return ctypes.cast(block, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def _arguments(
+    variant: Variant, layout: Layout, tiling: Tiling, joins: bool
+) -> tuple[bytes, Callable[..., bytes]]:
+    """The words that every call shares, and what joins them with its numbers and addresses."""
+    row_tiles, column_tiles = tiling.counts(layout)
+    elements = layout.rows * layout.columns
+    tasks = row_tiles * column_tiles
+    grain = max(1, tasks * _SERIAL_ELEMENTS // 2 // elements) if elements > _SERIAL_ELEMENTS else 0
+    words = [tasks, grain, layout.rows, layout.columns, tiling.rows, tiling.columns, column_tiles]
+    words += [joins, *layout.sizes[:-1], *itertools.chain(*layout.strides)]
+    geometry = struct.pack(f"{len(words)}q", *words)
+    floats = sum(each.dtype is None for each in variant.inputs)
+    addresses = len(variant.inputs) + len(variant.outputs) - floats
+    return geometry, struct.Struct(f"{len(geometry)}s{floats}d{addresses}P").pack
 
 
 def _round(layout: Layout, reduces: bool) -> tuple[int, bool]:

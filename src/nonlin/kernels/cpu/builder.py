@@ -81,6 +81,14 @@ class Builder(ir.IRBuilder):
     def times(self, a: Value, b: Value) -> Value:
         return self.mul(word(a), word(b))
 
+    def parts(self, total: Value, size: Value) -> Value:
+        """How many parts of this size it takes to cover the total."""
+        return self.udiv(self.add(word(total), self.sub(word(size), I64(1))), word(size))
+
+    def prefetch(self, address: Value, level: int = 1) -> None:
+        """Ask for a line in this level of the cache. An address out of bounds does no harm."""
+        self.invoke("llvm.prefetch.p0", VOID, address, I32(0), I32(4 - level), I32(1))
+
     def offset(self, pointer: Value, index: Value, element: ir.Type) -> Value:
         return self.gep(pointer, [word(index)], source_etype=element)
 

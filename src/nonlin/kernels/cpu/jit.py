@@ -36,7 +36,10 @@ class Code(NamedTuple):
 
 
 def load(code: Code, target: Target) -> Callable[[bytes], None]:
-    """The module's `entry`, which takes a block of arguments. Its code is freed with it."""
+    """The module's `entry`, which takes a block of arguments. Its code is freed with it.
+
+    Its attribute `work` is the address of the function that does some of the tasks.
+    """
     # The loader needs a writable page for the addresses of outside functions, but does not ask
     # the memory manager to reserve one unless the module has writable data.
     ir.GlobalVariable(code.module, ir.IntType(64), "writable").initializer = ir.IntType(64)(1)
@@ -52,6 +55,7 @@ def load(code: Code, target: Target) -> Callable[[bytes], None]:
         engine.finalize_object()
         # Undeclared, bytes are passed as a pointer in half the time.
         entry = ctypes.CFUNCTYPE(None)(engine.get_function_address("entry"))
+        entry.work = engine.get_function_address("work")  # type: ignore[attr-defined]
     weakref.finalize(entry, _free, engine).atexit = False
     return entry
 

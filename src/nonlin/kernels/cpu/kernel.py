@@ -18,7 +18,7 @@ from nonlin.kernels.lowering import Program, lower
 def build(formula: Formula, variant: Variant, target: Target, widest: int, divides: bool) -> Code:
     """The kernel, for up to `widest` columns at a time. That number `divides` each row, or not.
 
-    It reads its words in the order in which `binding.bind` writes them.
+    It reads its words in the order in which `binding` writes them.
     """
     program = lower(formula, variant, can_flush=True)
     accesses = (*variant.inputs, *variant.outputs)

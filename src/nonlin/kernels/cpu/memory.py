@@ -27,6 +27,12 @@ def allocator(
     return lambda: _on_huge_pages(allocate())
 
 
+def address_to_read(tensor: Tensor) -> int:
+    """`data_ptr` would copy a tensor that is copy-on-write. Freed memory has the address 0."""
+    start = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return start and start + tensor.storage_offset() * tensor.itemsize
+
+
 def _on_huge_pages(tensor: Tensor) -> Tensor:
     """Advise Linux on the whole huge pages that lie inside the tensor."""
     address = tensor.data_ptr()

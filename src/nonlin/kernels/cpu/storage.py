@@ -131,12 +131,12 @@ class Stream:
         builder.write(builder.pick(wanted, *halves), self.pointer, column)
 
     def prefetch(self, builder: Builder, column: Value, count: int) -> None:
-        """Ask for the cache lines of `count` columns. An address out of bounds does no harm."""
+        """Ask for the cache lines of `count` columns."""
         if self.step != 1:
             return
         for ahead in range(0, count, _CACHE_LINE // size_of(self.element)):
             address = builder.offset(self.pointer, builder.add(column, word(ahead)), self.element)
-            builder.invoke("llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
+            builder.prefetch(address)
 
     def from_column(self, builder: Builder, column: Value) -> "Stream":
         start = builder.offset(self.pointer, builder.times(column, self.step), self.element)

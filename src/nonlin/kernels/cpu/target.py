@@ -21,6 +21,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_amd(self) -> bool:
+        """No other maker has SSE4a, so this holds for processors that LLVM does not know, too."""
+        return "+sse4a" in self.features
+
 
 @functools.cache
 def host() -> Target | None:

@@ -39,9 +39,8 @@ class Worker:
 
 @contextmanager
 def worker(module: ir.Module, target: Target, flushes: bool) -> Iterator[Worker]:
-    """Build the worker in the `with` block, and get the module's `entry` around it."""
-    builder = Builder(module, "work", [I64, I64, POINTER])
-    builder.function.linkage = "internal"
+    """Build the module's `work` in the `with` block, and get its `entry` around that."""
+    builder = Builder(module, "unflushed_work" if flushes else "work", [I64, I64, POINTER])
     yield Worker(builder, *builder.function.args)
     builder.ret_void()
     _entry(module, _flushing(module, target, builder.function) if flushes else builder.function)
@@ -61,8 +60,7 @@ def _entry(module: ir.Module, work: ir.Function) -> None:
 
 def _flushing(module: ir.Module, target: Target, work: ir.Function) -> ir.Function:
     """`work`, with subnormal numbers read and written as zero on its thread while it runs."""
-    builder = Builder(module, "flushed_work", [I64, I64, POINTER])
-    builder.function.linkage = "internal"
+    builder = Builder(module, "work", [I64, I64, POINTER])
     if target.is_x86:
         memory = builder.stack(4)
         builder.invoke("llvm.x86.sse.stmxcsr", VOID, memory)

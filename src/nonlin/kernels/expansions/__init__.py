@@ -42,7 +42,7 @@ EXPANSIONS: dict[str, Callable[..., Node]] = {
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "atan": trigonometric.atan,
-    "noise": lambda _, *seeds: random.noise(*seeds),
+    "noise": lambda _, *operands: random.noise(*operands),
     "sign": lambda _, u: sign(u),
     "relu": lambda _, u: at_least(u, 0),
     "confine": lambda _, u, low, high: smaller(larger(u, low), high),

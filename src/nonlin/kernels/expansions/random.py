@@ -16,11 +16,16 @@ def _stir(word: Node, shift: int, multiplier: int) -> Node:
     return integer("imul", integer("ixor", word, integer("shr", word, shift)), multiplier)
 
 
-def noise(first_seed: Node, second_seed: Node) -> Node:
-    """Uniform on [0, 1), in steps of 2^-24. The seeds are any two float32 numbers."""
+def noise(first_seed: Node, second_seed: Node, *offsets: Node) -> Node:
+    """Uniform on [0, 1), in steps of 2^-24. The seeds are any two float32 numbers.
+
+    For a part of a tensor, the bits of the `offsets` are integers whose sum is the flat index.
+    """
     offset, key = (
         _stir(_stir(bits(s), 16, _FIRST), 15, _SECOND) for s in (first_seed, second_seed)
     )
-    word = integer("imul", integer("iadd", Node("position"), offset), _GOLDEN_RATIO)
+    for each in map(bits, offsets) if offsets else [Node("position")]:
+        offset = integer("iadd", each, offset)
+    word = integer("imul", offset, _GOLDEN_RATIO)
     word = _stir(integer("ixor", _stir(word, 16, _FIRST), key), 15, _SECOND)
     return Node("to_real", integer("shr", word, 8)) * 2.0**-24

@@ -1,7 +1,7 @@
 """CPU kernels for a matrix of tokens by hidden units in which few entries matter.
 
 `pattern` finds those entries, `products` multiplies with them, and `costs` says when that gains.
-The code that they run is built by `scanning`, and by `multiplying` with `panels`. All is float32.
+The code that they run is built by `scanning` and `multiplying`. All is float32.
 """
 
 from nonlin.kernels.sparse.costs import LEAST_WORK, greatest_density

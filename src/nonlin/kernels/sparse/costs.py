@@ -4,7 +4,8 @@ The answer depends on the sizes and the processor alone. A timing, or the number
 let two runs take different paths and round differently.
 """
 
-from nonlin.kernels.sparse.calling import panel_width, target
+from nonlin.kernels.cpu.calling import target
+from nonlin.kernels.sparse.products import panel_width
 
 # Multiply-adds in one dense product. Below this, even a look at the density costs too much.
 LEAST_WORK = 2**26
@@ -25,6 +26,8 @@ def greatest_density(tokens: int, units: int, features: int) -> float:
     processor = target()
     has_matrix_unit = "apple" in processor.triple and not processor.is_x86
     density = _DENSITY_BESIDE_MATRIX_UNIT if has_matrix_unit else _DENSITY_BY_LANES[processor.lanes]
+    if processor.is_amd and processor.lanes == 16:  # nonlin's dense products are twice torch's.
+        density /= 2
     # Packing costs the same for any number of tokens, and finding an entry for any width.
     width = panel_width(processor.lanes)
     return density * tokens / (tokens + 32) * features / (-(-features // width) * width + 32)

@@ -7,13 +7,12 @@ and each of the token's entries joins those to one row of the panel.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nonlin.kernels.cpu import reductions
+from nonlin.kernels.cpu import panels, reductions
 from nonlin.kernels.cpu.builder import F32, I32, I64, POINTER, Value
+from nonlin.kernels.cpu.panels import Grid
 from nonlin.kernels.cpu.storage import Stream
 from nonlin.kernels.cpu.tasks import Worker
-from nonlin.kernels.sparse import panels
-from nonlin.kernels.sparse.calling import panel_width
-from nonlin.kernels.sparse.panels import Grid
+from nonlin.kernels.sparse.products import panel_width
 
 _TOKENS_AHEAD = 2
 
@@ -35,11 +34,8 @@ class _Product:
         self.rows = Grid(rows, self.features)
         self.weight = Grid(weight, self.units if transposed else self.features)
         self.spare_row = b.stack(4 * self.width)
-        self.bands = self._parts(self.units, self.band)
-        self.strips = self._parts(self.features, I64(self.width))
-
-    def _parts(self, total: Value, size: Value) -> Value:
-        return self.b.udiv(self.b.add(total, self.b.sub(size, I64(1))), size)
+        self.bands = b.parts(self.units, self.band)
+        self.strips = b.parts(self.features, I64(self.width))
 
     def share(self, count: Value) -> list[Value]:
         """The start and the end of this thread's part of `count` things."""
@@ -51,7 +47,7 @@ class _Product:
         """This thread's part of `count` things for each token: a thing, and a range of tokens."""
         b = self.b
         first, stop = self.share(b.mul(count, self.tokens))
-        with b.loop(b.udiv(first, self.tokens), self._parts(stop, self.tokens)) as thing:
+        with b.loop(b.udiv(first, self.tokens), b.parts(stop, self.tokens)) as thing:
             origin = b.mul(thing.index, self.tokens)
             start = b.sub(first, b.least(first, origin))
             yield thing.index, start, b.least(b.sub(stop, origin), self.tokens)
@@ -66,7 +62,7 @@ class _Product:
         self.last_row = b.sub(self.height, I64(1))
         self.is_narrow = b.less(self.breadth, self.width)
         corner = (self.feature, self.unit) if self.transposed else (self.unit, self.feature)
-        self.part = Grid(self.weight.at(b, *corner), self.weight.stride)
+        self.part = self.weight.part(b, *corner)
         with b.if_then(self.is_narrow, likely=False):
             panels.clear(b, self.spare_row, self.width)
             self.clear()
@@ -127,7 +123,7 @@ class _Product:
         return self.b.spread(self.b.read(self.values, entry, F32), self.lanes)
 
 
-def _per_token(work: Worker, lanes: int, transposed: bool) -> None:
+def per_token(work: Worker, lanes: int, transposed: bool) -> None:
     p, b = _Product(work, lanes, transposed), work.builder
     with p.share_with_tokens(p.strips) as (strip, first, stop), b.loop(0, p.bands) as band:
         p.turn_to(band.index, strip)
@@ -140,7 +136,7 @@ def _per_token(work: Worker, lanes: int, transposed: bool) -> None:
             p.store(entry.carried, row)
 
 
-def _at_entries(work: Worker, lanes: int, transposed: bool) -> None:
+def at_entries(work: Worker, lanes: int, transposed: bool) -> None:
     p, b = _Product(work, lanes, transposed), work.builder
     with p.share_with_tokens(p.bands) as (band, first, stop), b.loop(0, p.strips) as strip:
         p.turn_to(band, strip.index)
@@ -156,7 +152,7 @@ def _at_entries(work: Worker, lanes: int, transposed: bool) -> None:
                 b.write(b.fadd(b.read(p.values, entry.index, F32, 1), total), p.values, entry.index)
 
 
-def _per_unit(work: Worker, lanes: int, transposed: bool) -> None:
+def per_unit(work: Worker, lanes: int, transposed: bool) -> None:
     p, b = _Product(work, lanes, transposed), work.builder
     with b.loop(*p.share(b.mul(p.bands, p.strips))) as panel:
         p.turn_to(b.urem(panel.index, p.bands), b.udiv(panel.index, p.bands))
@@ -168,6 +164,3 @@ def _per_unit(work: Worker, lanes: int, transposed: bool) -> None:
                 terms = zip(features, p.load(sums), strict=True)
                 p.store([b.intrinsic("fma", value, *each) for each in terms], sums)
         p.unpack()
-
-
-KERNELS = {"per_token": _per_token, "at_entries": _at_entries, "per_unit": _per_unit}

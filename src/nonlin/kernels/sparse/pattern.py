@@ -9,15 +9,15 @@ from torch import Tensor
 
 from nonlin.formula import Formula
 from nonlin.formula.formula import X
-from nonlin.formula.graph import Node, substitute
-from nonlin.kernels.expansions.elements import bits
-from nonlin.kernels.expansions.random import noise
+from nonlin.formula.graph import Node
+from nonlin.kernels.cpu.calling import call
 from nonlin.kernels.launcher import launch
-from nonlin.kernels.sparse.calling import WORD, call
 
 _SEEDS = [Node("parameter", value=name) for name in ("first seed", "second seed")]
-_NOISE_AT = Formula([X, *_SEEDS], [substitute(noise(*_SEEDS), {Node("position"): bits(X)})])
+_NOISE_AT = Formula([X, *_SEEDS], [Node("noise", *_SEEDS, X)])
 
+# The units whose activity one 64-bit mask records.
+WORD = 64
 # A panel of this many units takes a quarter of the second-level cache of a small core.
 _BAND = 512
 _SAMPLED_TOKENS = 6
@@ -59,7 +59,8 @@ def sampled_density(matrix: Tensor, low: float, high: float) -> float:
     rows = -(-tokens // step)
     masks, counts = (array("q", bytes(8 * length)) for length in _lengths(rows, units))
     addresses = masks.buffer_info()[0], counts.buffer_info()[0]
-    call("mark", 1, rows, rows, units, band_of(units), step * units, matrix, *addresses, low, high)
+    sizes = rows, rows, units, band_of(units), step * units
+    call("kernels.sparse.scanning:mark", 1, *sizes, matrix, *addresses, low, high)
     return sum(counts) / (rows * units)
 
 
@@ -95,7 +96,7 @@ def _scan(kernel: str, matrix: Tensor, *others: Tensor | float) -> None:
     tokens, units = matrix.shape
     step = max(1, _ELEMENTS_IN_TASK // units)
     sizes = step, tokens, units, band_of(units), units
-    call(kernel, -(-tokens // step), *sizes, matrix, *others)
+    call(f"kernels.sparse.scanning:{kernel}", -(-tokens // step), *sizes, matrix, *others)
 
 
 def _padded(entries: int) -> int:

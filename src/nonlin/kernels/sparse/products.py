@@ -8,8 +8,13 @@ Each sum is one thread's work in a fixed order, so the number of threads changes
 import torch
 from torch import Tensor
 
-from nonlin.kernels.sparse.calling import call, panel_width, target
+from nonlin.kernels.cpu.calling import call, target
 from nonlin.kernels.sparse.pattern import Pattern, band_of
+
+
+def panel_width(lanes: int) -> int:
+    """The features that are worked on at once: enough registers to hide a multiply-add's delay."""
+    return max(8 * lanes, 64)
 
 
 def per_token(
@@ -53,4 +58,11 @@ def _multiply(kernel: str, pattern: Pattern, values: Tensor, rows: Tensor, weigh
     panels = rows.new_empty(threads * band * panel_width(target().lanes))
     operands = [each.contiguous() for each in (starts, positions, values, rows, weight)]
     sizes = threads, tokens, units, features, band, length
-    call(kernel, threads, *sizes, panels, *operands, transposed=transposed)
+    call(
+        f"kernels.sparse.multiplying:{kernel}",
+        threads,
+        *sizes,
+        panels,
+        *operands,
+        transposed=transposed,
+    )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from nonlin.kernels.cpu.builder import F32, F64, I1, I32, I64, POINTER, Value
 from nonlin.kernels.cpu.tasks import Worker
-from nonlin.kernels.sparse.calling import WORD
+from nonlin.kernels.sparse.pattern import WORD
 
 
 class _Scan:
@@ -41,7 +41,7 @@ class _Scan:
         return self.builder.offset(self.row_masks, self.builder.udiv(unit, I64(WORD)), I64)
 
 
-def _mark(work: Worker, lanes: int) -> None:
+def mark(work: Worker, lanes: int) -> None:
     scan, b = _Scan(work), work.builder
     bounds = [b.fptrunc(work.next_word(F64), F32) for _ in range(2)]
     wide_bounds = [b.spread(bound, WORD) for bound in bounds]
@@ -66,7 +66,7 @@ def _mark(work: Worker, lanes: int) -> None:
         b.write(rest.carried[0], scan.starts, b.add(scan.segment, I64(1)))
 
 
-def _collect(work: Worker, lanes: int) -> None:
+def collect(work: Worker, lanes: int) -> None:
     scan, b = _Scan(work), work.builder
     positions, values = work.next_word(POINTER), work.next_word(POINTER)
     with scan.segments():
@@ -81,6 +81,3 @@ def _collect(work: Worker, lanes: int) -> None:
                 b.write(b.read(scan.row, unit, F32), values, entry.index)
                 entry.carried = [b.and_(left, b.sub(left, I64(1)))]
             words.carried = [end]
-
-
-KERNELS = {"mark": _mark, "collect": _collect}

@@ -1,6 +1,6 @@
-"""A panel: the part of a weight for one band of units and a few features, packed for the cache.
+"""A panel: a few columns of part of a matrix, packed for the cache.
 
-In place, a unit's features lie far apart, or its neighbours compete for the same cache sets.
+In place, its rows lie far apart and compete for the same cache sets, or they are columns.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,10 @@ class Grid:
     def at(self, builder: Builder, row: Value, column: Value = 0) -> Value:
         index = builder.add(builder.times(row, self.stride), word(column))
         return builder.offset(self.pointer, index, F32)
+
+    def part(self, builder: Builder, row: Value, column: Value = 0) -> "Grid":
+        """The grid that has its corner there."""
+        return Grid(self.at(builder, row, column), self.stride)
 
 
 def clear(builder: Builder, pointer: Value, count: Value) -> None:
@@ -52,8 +56,7 @@ def transpose(
             spans = [(top, bottom), (left, right)][:: 1 if along_rows else -1]
             with b.loop(*spans[0], size) as outer, b.loop(*spans[1], size) as inner:
                 row, column = (outer.index, inner.index)[:: 1 if along_rows else -1]
-                origin = Grid(source.at(b, row, column), source.stride)
-                goal = Grid(target.at(b, column, row), target.stride)
+                origin, goal = source.part(b, row, column), target.part(b, column, row)
                 tile = [b.read(origin.at(b, index), 0, F32, size) for index in range(size)]
                 for index, vector in enumerate(_transposed(b, tile)):
                     b.write(vector, goal.at(b, index))

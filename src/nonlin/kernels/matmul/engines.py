@@ -1,0 +1,64 @@
+"""Who computes a product: the generated kernel, the oneDNN in torch, or torch's own BLAS.
+
+That follows from the processor, the threads and the sizes. A timing would let two runs take
+different paths and round differently. docs/products.md has the measurements.
+"""
+
+import ctypes
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from nonlin.kernels.cpu import binding
+from nonlin.kernels.cpu.memory import address_to_read
+
+type Engine = Literal["generated", "onednn"]
+
+# With a shorter side, or fewer multiply-adds, packing and Python take all that is gained.
+SHORTEST_SIDE, _LEAST_WORK = 16, 2**25
+# The generated product has not been timed on more.
+_MOST_THREADS = 2
+# With AVX2, MKL is as quick but for this: it shares few rows badly between threads.
+_MOST_ROWS_WITH_AVX2 = 512
+
+
+def engine_for(rows: int, depth: int, columns: int) -> Engine | None:
+    """None leaves it to torch."""
+    processor, threads = binding.host(), torch.get_num_threads()
+    is_large = min(rows, depth, columns) >= SHORTEST_SIDE and rows * depth * columns >= _LEAST_WORK
+    if not (is_large and processor and processor.is_amd) or _may_round_to_bfloat16():
+        return None
+    if "+avx512f" not in processor.features:
+        gains = 1 < threads <= _MOST_THREADS and rows <= _MOST_ROWS_WITH_AVX2
+        return "generated" if gains else None
+    # On AMD's processors, MKL does without AVX-512.
+    if threads <= _MOST_THREADS:
+        return "generated"
+    return "onednn" if processor.lanes == 16 and _has_onednn() else None
+
+
+def _may_round_to_bfloat16() -> bool:
+    """As it may after `torch.set_float32_matmul_precision("medium")`, which is quicker still."""
+    return torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def with_onednn(out: Tensor, addend: Tensor | None, a: Tensor, b: Tensor) -> None:
+    bias = None if addend is out or addend is None else addend.detach().contiguous()
+    product = torch.ops.mkldnn._linear_pointwise(_alias(a), _alias(b).T, bias, "none", [], "")
+    if addend is out:
+        out += product
+    else:
+        out.copy_(product)
+
+
+def _alias(matrix: Tensor) -> Tensor:
+    """The same memory as another tensor. oneDNN would copy a weight that is copy-on-write."""
+    strides = matrix.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(matrix.shape, strides, strict=True))
+    memory = (ctypes.c_float * span).from_address(address_to_read(matrix))
+    return torch.frombuffer(memory, dtype=torch.float32).as_strided(matrix.shape, strides)
