@@ -29,6 +29,7 @@ SECTIONS = {
     ),
     "Cross-entropy": ("using.md#cross-entropy", "activations.losses nn.losses"),
     "Dropout": ("using.md#dropout", "activations.random nn.random"),
+    "Projections": ("products.md", "activations.linear"),
     "Feed-forward blocks": ("using.md#feedforward", "nn.feed_forward"),
     "Defining and finding": (
         "formulas.md",

@@ -7,6 +7,7 @@ from nonlin import nn
 from nonlin.activations.activation import Activation, activation
 from nonlin.activations.exponential import celu, elu, selu, xielu
 from nonlin.activations.gated import bilinear, clamped_swiglu, geglu, glu, maxout, reglu, swiglu
+from nonlin.activations.linear import linear
 from nonlin.activations.losses import cross_entropy, linear_cross_entropy
 from nonlin.activations.norms import layer_norm, rms_norm
 from nonlin.activations.others import hardshrink, identity, snake, softshrink, tanhshrink
@@ -108,6 +109,7 @@ __all__ = [
     "laplace",
     "layer_norm",
     "leaky_relu",
+    "linear",
     "linear_cross_entropy",
     "log_softmax",
     "logsigmoid",

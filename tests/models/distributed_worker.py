@@ -142,7 +142,7 @@ def check_sparse_block(rank):
 
 
 def main(rank, store):
-    for name in ("TRAINING", "DEFERRED"):
+    for name in ("TRAINING", "DEFERRED", "DEFERRED_IN_INFERENCE"):
         setattr(thresholds, name, 128)
     distributed.init_process_group(
         "gloo", f"file://{store}", timedelta(seconds=60), world_size=2, rank=rank

@@ -137,6 +137,11 @@ STEPS = {
     "sum": lambda m, a, b: a + b,
     "product": lambda m, a, b: a * b,
     "gate": lambda m, a, b: F.silu(m.first(a)) * m.second(a),
+    "gated block": lambda m, a, b: b + m.first(F.gelu(m.second(a)) * m.first(b)),
+    "transposed weight": lambda m, a, b: torch.addmm(m.bias, a.flatten(0, 1), m.first.weight).view(
+        a.shape
+    ),
+    "own linear": lambda m, a, b: nonlin.linear(a, m.first.weight, m.bias, "silu"),
     "packed gate": packed_gate,
     "rms_norm": rms_norm,
     "layer_norm": layer_norm,

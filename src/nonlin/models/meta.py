@@ -114,8 +114,8 @@ def is_constant(number: float) -> bool:
     return number in _CONSTANTS and (number != 0 or math.copysign(1, number) > 0)
 
 
-def _is_large(kind: Kind) -> bool:
-    return kind.numel >= thresholds.on(kind.device.type == "cpu", thresholds.DEFERRED)
+def _is_large(kind: Kind, records: bool) -> bool:
+    return kind.numel >= thresholds.on(kind.device.type == "cpu", thresholds.deferred(records))
 
 
 def _formula(
@@ -136,7 +136,9 @@ def _formula(
     # A sum of two real tensors starts no formula, nor does a product with a table.
     matrices = [kind for kind in kinds.values() if not kind.is_vector]
     is_join = len(matrices) > 1 and not (is_gate and matrices[0].shape == matrices[1].shape)
-    if not waits and (is_join or not _is_large(largest)):
+    # A small call may yet share a kernel: as a row's statistic, a residual, or what is saved.
+    may_be_small = waits and (records or is_join or shape[-1] == 1)
+    if (is_join and not waits) or not (may_be_small or _is_large(largest, records)):
         return None
 
     varying = [i for i, each in enumerate(arguments) if i in kinds or _is_varying(each)]
@@ -159,7 +161,7 @@ def _formula(
         return None
     return replace(
         meta,
-        has_kernel=_is_large(meta.result) and meta.result.dtype != torch.bool,
+        has_kernel=_is_large(meta.result, records) and meta.result.dtype != torch.bool,
         node=node,
         variables=tuple(varying),
         reduces=reduces,
@@ -196,7 +198,11 @@ def _projection(
     shape = (*x.shape[:-1], weight.shape[0])
     strides = _dense(shape, range(len(shape))[::-1])
     result = meta and meta.result._replace(shape=shape, strides=strides)
-    return Meta(result, is_projection=True) if result and (waits or _is_large(result)) else None
+    return (
+        Meta(result, is_projection=True)
+        if result and (waits or _is_large(result, records))
+        else None
+    )
 
 
 def _tried(

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from nonlin.models import internals, logits
+from nonlin.models import internals, logits, thresholds
 from nonlin.models.deferred import Deferred, Expr, computed, is_pending
 from nonlin.models.effects import EXPOSES_MEMORY, MAKES_ARRAY, METADATA, READS_ONLY, RUNS_BACKWARD
 from nonlin.models.evaluation import cannot_wait_for, evaluate, require_unchanged
@@ -29,6 +29,7 @@ from nonlin.ops.shortcuts import OPEN_MODES, Shortcuts
 # It bounds the work for each call that is not deferred.
 _MOST_PENDING = 16
 _KNOWN = DEFERRABLE | set(REPLACEMENTS)
+_FORMULAS = DEFERRABLE - set(REPLACEMENTS)
 _NOTHING = nullcontext()
 
 # The modes that have ended, for as long as logits of theirs are still deferred.
@@ -69,6 +70,8 @@ class FusionMode(TorchFunctionMode):
         if func in METADATA:
             with without_subclasses() if Deferred in types else _NOTHING:
                 return func(*args, **kwargs)
+        if func in _FORMULAS and not (self._pending or Deferred in types) and _is_small(args):
+            return func(*args, **kwargs)
         if (
             func in _KNOWN
             or type(func) is Shortcuts
@@ -291,6 +294,16 @@ def current_mode() -> FusionMode | None:
         if type(mode) is FusionMode:
             return mode
     return None
+
+
+def _is_small(args: Sequence[Any]) -> bool:
+    """Whether this is inference, and no argument is large enough for its call to be deferred."""
+    if torch.is_grad_enabled():
+        return False
+    for each in args:
+        if isinstance(each, Tensor) and each.numel() >= thresholds.DEFERRED_IN_INFERENCE:
+            return False
+    return True
 
 
 def _tensors_in(values: Any) -> list[Tensor]:

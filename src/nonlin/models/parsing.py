@@ -34,8 +34,8 @@ def parse(
         return None
     arguments = [*args, *kwargs.values()]
     operands: list[Any] = []
-    key = [getattr(func, "key", func), state.grad_enabled, state.autocast, thresholds.DEFERRED]
-    key += torch.get_default_dtype(), *kwargs
+    key = [getattr(func, "key", func), state.grad_enabled, state.autocast]
+    key += thresholds.deferred(state.grad_enabled), torch.get_default_dtype(), *kwargs
     for index, each in enumerate(arguments):
         kind = type(each)
         if kind is Deferred:

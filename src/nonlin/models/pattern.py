@@ -39,7 +39,7 @@ class Pattern:
         self.formula = self._formula(calls)
 
         self.needs_grad = result.requires_grad and root.state.grad_enabled
-        saves_inputs = self.needs_grad and (
+        self.saves_inputs = self.needs_grad and (
             self.formula.reduces
             or self.inputs > 1
             or self.formula.backward_reads != "nothing"
@@ -47,7 +47,7 @@ class Pattern:
             or any(kind.requires_grad for kind in kinds[1:])
         )
         saved = _saved_by_torch(calls)
-        ours = saves_inputs * sum(kind.dtype.itemsize for kind in kinds[: self.inputs])
+        ours = self.saves_inputs * sum(kind.dtype.itemsize for kind in kinds[: self.inputs])
         self.holds_more = ours > sum(saved.values()) + sum(c.meta.saves_bytes for c in calls)
         self.reads_masks = not all(kind.dtype.is_floating_point for kind in kinds)
         # One operation that torch runs as fast as memory allows.
@@ -55,7 +55,7 @@ class Pattern:
         self.gain = f"fuses {len(calls)} operations" if calls[1:] else "a faster kernel"
 
         # In place, a kernel saves a copy of its input anyway.
-        is_saved = [saves_inputs and not root.writes, *[self.needs_grad] * len(kinds)]
+        is_saved = [self.saves_inputs and not root.writes, *[self.needs_grad] * len(kinds)]
         operands = [identity(each) for call in calls for each in call.operands]
         keys, differentiable = [identity(given[p]) for p in self.leaves], _differentiable(calls)
         self.uses = [

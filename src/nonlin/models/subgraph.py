@@ -4,6 +4,7 @@ A formula has one large input. A gate is the product of two such. So a sum of tw
 of a residual or an adapter, is computed first, and a kernel saves that one tensor and not both.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from nonlin.models.deferred import Expr, identity, kind_of
 from nonlin.models.pattern import Pattern
 
 _MOST_KNOWN = 1024
+_NONE: Mapping[int, Any] = {}
 
 # For each structure of a graph, which of its calls are fused, and their pattern.
 _known: dict[tuple[Any, ...], tuple[list[int], Pattern | None]] = {}
@@ -31,10 +33,13 @@ class Subgraph(NamedTuple):
         numbers = [float(calls[call].arguments[index]) for call, index in pattern.numbers]
         return cls(pattern, calls, leaves, numbers)
 
-    def values(self) -> list[Any]:
-        """The formula's arguments. This computes the leaves."""
+    def values(self, given: Mapping[int, Any] = _NONE) -> list[Any]:
+        """The formula's arguments. This computes the leaves, but for those `given` by their id."""
         tensors = []
         for leaf, use in zip(self.leaves, self.pattern.uses, strict=True):
+            if given.get(id(leaf)) is not None:
+                tensors.append(given[id(leaf)])
+                continue
             tensor = leaf.compute() if isinstance(leaf, Expr) else leaf
             if not use.has_gradient and tensor.requires_grad:
                 tensor = tensor.detach()

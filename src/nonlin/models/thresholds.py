@@ -9,12 +9,17 @@ TRAINING = 2**17
 INFERENCE = 2**19
 # The result of a call that is deferred.
 DEFERRED = 2**16
+DEFERRED_IN_INFERENCE = 2**20
 # The logits of a loss that is fused with its head.
 LOSS = 2**19
 # torch draws its mask one element at a time.
 DROPOUT = 2**14
 # Below this many times as much, an H200 waits for the host: a layer takes it 4 ms more to launch.
 GPU_FACTOR = 2**9
+
+
+def deferred(grad_enabled: bool) -> int:
+    return DEFERRED if grad_enabled else DEFERRED_IN_INFERENCE
 
 
 def on(is_cpu: bool, threshold: int) -> int:

@@ -16,8 +16,18 @@ from nonlin.formula import Formula
 from nonlin.formula.silence import silent_range
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
-from nonlin.ops import pointwise, sparse, uses_kernel
+from nonlin.ops import sparse, uses_kernel
 from nonlin.ops.guard import is_watched, next_sequence_nr, records, transforms_are_active
+from nonlin.ops.linear import (
+    Applied,
+    Projection,
+    can_project,
+    evaluate,
+    fits_epilogue,
+    is_worth_projecting,
+    projection_of,
+    tensors_of,
+)
 from nonlin.ops.noise import draw_seeds, dropped
 from nonlin.ops.recompute import note_edits, recomputing
 
@@ -91,29 +101,51 @@ class FeedForward(nn.Module):
     def _block(self, input: Tensor) -> Tensor:
         layers: Any = self._modules  # Attributes take a twentieth of one token's time to look up.
         gate = layers.get("gate")
-        before = (layers["up"] if gate is None else gate)(input)
+        first = layers["up"] if gate is None else gate
+        projection = _projection(first, input)
+        if projection is not None and (output := self._as_one(projection)) is not None:
+            return output
+        before = first(input) if projection is None else evaluate(projection)
         bound = _bound(layers, before)
         if bound is not None:
-            if sparse.is_large(before, input):
-                output = self._sparsely(input, before, *bound)
-                if output is not None:
-                    return output
+            if (output := self._sparsely(input, before, *bound)) is not None:
+                return output
             if _is_left_to_torch(*bound, before, gate is not None):
                 hidden = torch.relu(before) if bound[0] is _RELU else torch.relu(before) ** 2
                 return layers["down"](hidden if gate is None else hidden * layers["up"](input))
-        factors = [before] if gate is None else [before, self.up(input)]
+        factors = [before] if gate is None else [before, _projected(self.up, input)]
         if not uses_kernel(*factors):
             return self.down(self._step_by_step(*factors))
         # A hook could edit the hidden values through `.data`, which a recomputation would miss.
         recomputes = records(factors) and not any(map(is_watched, self.children()))
         with recomputing(next_sequence_nr()) if recomputes else nullcontext():
-            return self.down(_fused(*bound, *factors) if bound else self._step_by_step(*factors))
+            hidden = evaluate(_hidden(*bound, *factors)) if bound else self._step_by_step(*factors)
+            return _projected(self.down, hidden)
+
+    def _as_one(self, first: Projection) -> Tensor | None:
+        """The output of one block operation, or None if one of the modules must be called."""
+        input: Any = first.input
+        down, shape = self.down, first.shape
+        up = [] if self.gate is None else [_projection(self.up, input)]
+        if None in up or any(each and each.shape != shape for each in up):
+            return None
+        if not sparse.is_plain_linear(down) or not can_project(shape, down.weight, down.bias):
+            return None
+        bound = _bound(self._modules, input.new_empty(()).expand(shape))
+        if bound is None or not fits_epilogue(*bound[:2], shape):
+            return None
+        before: Any = first
+        if silent_range(*bound[:2]) is not None:
+            before = evaluate(first)
+            if (output := self._sparsely(input, before, *bound)) is not None:
+                return output
+        return evaluate(Projection(_hidden(*bound, before, *up), down.weight, down.bias))
 
     def _sparsely(
         self, input: Tensor, before: Tensor, formula: Formula, values: list[Any], rate: float
     ) -> Tensor | None:
         """The output from the active units alone, or None if that would not be right or quick."""
-        silent = silent_range(formula, values)
+        silent = silent_range(formula, values) if sparse.is_large(before, input) else None
         if silent is None or not sparse.seems_sparse(before, input.shape[-1], silent):
             return None
         layers = [self.up, self.down] if self.gate is None else [self.gate, self.up, self.down]
@@ -167,9 +199,20 @@ def _is_left_to_torch(
     return (formula is _RELU and not gated) or before.numel() < _FEW_VALUES
 
 
-def _fused(formula: Formula, values: list[Any], rate: float, before: Tensor, *up: Tensor) -> Tensor:
+def _hidden(formula: Formula, values: list[Any], rate: float, before: Any, *up: Any) -> Applied:
     if up:
         formula, values = formula.gated(), [*values, *up]
     if rate:
-        formula, values = dropped(formula), [*values, rate, *draw_seeds(before)]
-    return pointwise(formula, before, *values)
+        formula, values = dropped(formula), [*values, rate, *draw_seeds(next(tensors_of(before)))]
+    return Applied(formula, (before, *values))
+
+
+def _projection(layer: Any, input: Tensor) -> Projection | None:
+    if not is_worth_projecting(input) or not sparse.is_plain_linear(layer):
+        return None
+    return projection_of(input, layer.weight, layer.bias)
+
+
+def _projected(layer: nn.Module, input: Tensor) -> Tensor:
+    projection = _projection(layer, input)
+    return layer(input) if projection is None else evaluate(projection)

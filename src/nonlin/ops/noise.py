@@ -1,5 +1,6 @@
 """Formulas that draw a random number for each element, from seeds that torch's generator gives."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ RATE = Node("parameter", value="drop rate")
 
 # No input, or the rate would be rounded to 16 bits before it is compared.
 _DRAWN = Node("parameter", value="noise")
+_OFFSETS = (Node("input", value="row offset"), Node("input", value="column offset"))
 _NOISE_ALONE = Formula([X, *SEEDS], [NOISE])
 
 
@@ -43,3 +45,19 @@ def as_input(formula: Formula, values: Sequence[Any], like: Tensor) -> tuple[For
     seeds = [values[formula.variables.index(seed)] for seed in SEEDS]
     launch_into(_NOISE_ALONE, (numbers, *seeds), (numbers,))
     return formula.cache["noise as input"], [*values, numbers]
+
+
+def in_parts(formula: Formula, shape: Sequence[int], trailing: int) -> tuple[Formula, list[Tensor]]:
+    """For a kernel on parts of a matrix: the formula with two more inputs, and a column and a row.
+
+    Parts of those say where an element lies in the whole. They go before the `trailing` variables.
+    """
+    if (key := (in_parts, trailing)) not in formula.cache:
+        assert formula.noise is not None
+        placed = {formula.noise: Node("noise", *formula.noise.args, *_OFFSETS)}
+        variables = list(formula.variables)
+        variables[len(variables) - trailing : len(variables) - trailing] = _OFFSETS
+        formula.cache[key] = Formula(variables, [substitute(e, placed) for e in formula.outputs])
+    starts = torch.arange(0, math.prod(shape), shape[-1], device="cpu")[:, None]
+    offsets = starts, torch.arange(shape[-1], device="cpu")[None]
+    return formula.cache[key], [each.int().view(torch.float32) for each in offsets]

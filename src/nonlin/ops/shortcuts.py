@@ -36,6 +36,11 @@ class Ready(NamedTuple):
     numbers: Numbers
 
 
+def is_followed() -> bool:
+    """Whether this thread's calls go through such a mode, which then fuses them itself."""
+    return any(mode in OPEN_MODES for mode in function_modes())
+
+
 def finished(found: Tensor | Ready) -> Tensor:
     return found.apply(found.tensors, found.numbers) if isinstance(found, Ready) else found
 
@@ -55,11 +60,7 @@ class Shortcuts:
         return self.call(arguments, named)
 
     def call(self, arguments: tuple[Any, ...], named: dict[str, Any] = _NOTHING) -> Any:
-        if (
-            not is_dynamo_compiling()
-            and OPEN_MODES
-            and any(mode in OPEN_MODES for mode in function_modes())
-        ):
+        if not is_dynamo_compiling() and OPEN_MODES and is_followed():
             return handle_torch_function(self, (), *arguments, **named)
         if OBSERVERS or is_traced():
             return finished(self._prepare(*arguments, **named))

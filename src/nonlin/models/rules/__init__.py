@@ -9,12 +9,22 @@ from torch import Tensor
 
 from nonlin.activations.random import dropouts
 from nonlin.models.deferred import Expr
-from nonlin.models.rules import attention, dropout, formula, loss, norm, sparse, synonyms
+from nonlin.models.rules import (
+    attention,
+    dropout,
+    formula,
+    loss,
+    norm,
+    projection,
+    sparse,
+    synonyms,
+)
 
 # When a deferred result is needed, these are tried in order. Each gives the result from a kernel,
 # or None. If all give None, the call runs as it was written, on operands computed the same way.
 FUSIONS: tuple[Callable[[Expr], Tensor | None], ...] = (
     sparse.fuse,
+    projection.fuse,
     dropout.fuse,
     norm.fuse,
     formula.fuse,
@@ -26,6 +36,8 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.dropout: dropout.replace_builtin,
     dropouts: dropout.replace_own,
     F.scaled_dot_product_attention: attention.replace,
+    F.linear: projection.replace_linear,
+    torch.addmm: projection.replace_addmm,
     F.cross_entropy: loss.replace,
     Tensor.type_as: synonyms.type_as,
     torch.var_mean: synonyms.var_mean,

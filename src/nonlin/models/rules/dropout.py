@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from nonlin.activations.random import dropout
+from nonlin.formula import Formula
 from nonlin.models import thresholds
 from nonlin.models.deferred import Deferred, Expr, computed
 from nonlin.models.operators import SeededDropout
 from nonlin.models.rules import formula
-from nonlin.models.subgraph import largest_subgraph
+from nonlin.models.subgraph import Subgraph, largest_subgraph
 from nonlin.ops import uses_kernel
 from nonlin.ops.noise import draw_seeds, dropped
 
@@ -51,5 +52,11 @@ def fuse(expr: Expr) -> Tensor | None:
         expr.values()
         graph = largest_subgraph(expr)
     assert graph is not None
+    return formula.run(graph, *joined_to(graph))
+
+
+def joined_to(graph: Subgraph) -> tuple[Formula, list[Any]]:
+    """For a graph that ends in dropout: the whole formula, and the values that dropout adds."""
+    expr = graph.calls[-1]
     expr.owner.note([expr], lambda: "dropout", REASON)
-    return formula.run(graph, dropped(graph.pattern.formula), [expr.func.p, *expr.func.seeds])
+    return dropped(graph.pattern.formula), [expr.func.p, *expr.func.seeds]

@@ -43,13 +43,17 @@ def _is_late_gate(graph: Subgraph) -> bool:
     return any(may_be_recomputed(e.compute() if isinstance(e, Expr) else e) for e in graph.leaves)
 
 
+def note(graph: Subgraph, values: Sequence[Any]) -> None:
+    """Tell the report that a kernel runs the graph's formula."""
+    if calls := [call for call in graph.calls if not call.meta.is_random]:
+        pattern = graph.pattern
+        calls[0].owner.note(calls, lambda: name_with_values(pattern.formula, values), pattern.gain)
+
+
 def run(graph: Subgraph, formula: Formula, more: Sequence[Any]) -> Tensor:
     """The graph's formula, or one with `more` values, with torch's dtype and strides."""
     root, own = graph.calls[-1], graph.values()
-    if calls := [call for call in graph.calls if not call.meta.is_random]:
-        root.owner.note(
-            calls, lambda: name_with_values(graph.pattern.formula, own), graph.pattern.gain
-        )
+    note(graph, own)
     dtype, shape, strides, _, device = root.meta.result
     values = [*own, *more]
     with root.owner.saving(values, is_kernel=root.state.hooks is not None):

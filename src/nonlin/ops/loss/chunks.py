@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nonlin.kernels.matmul import addmm
 from nonlin.ops.loss.rows import Rows
 
 # A chunk's logits take about this much, unless its products would then be too thin to be quick.
@@ -46,10 +47,7 @@ def project_and_score(
         chosen = slice(start, start + size) if kept is None else kept[start : start + size]
         x, entries = input[chosen], table[chosen]
         logits = buffer[: len(x)]
-        if bias is None:
-            torch.mm(x, weight.T, out=logits)
-        else:
-            torch.addmm(bias, x, weight.T, out=logits)
+        addmm(logits, bias, x, weight.T)
         losses[chosen], statistics = rows.losses(logits, entries)
         if grad_losses is None:
             continue
@@ -57,7 +55,9 @@ def project_and_score(
             logits, entries, statistics, grad_losses[chosen], needed[3:], overwrite=True
         )
         if grads[0] is not None:
-            grads[0][chosen] = (grad_logits @ weight).float()
+            grad_x = x.new_empty(x.shape)
+            addmm(grad_x, None, grad_logits, weight)
+            grads[0][chosen] = grad_x.float()
         if grads[1] is not None:
             _add_product(grads[1], grad_logits.T, x)
         if grads[2] is not None:
@@ -76,7 +76,7 @@ def _chunk_size(tokens: int, row_bytes: int, kind: str) -> int:
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if a.dtype == total.dtype:
-        total.addmm_(a, b)
+        addmm(total, total, a, b)
         return
     slab = _SLAB[total.device.type]
     for part, rows in zip(total.split(slab), a.split(slab), strict=True):

@@ -1,0 +1,141 @@
+"""A projection as nonlin's own product, with the formula before it or after it."""
+
+from typing import Any, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonlin.formula import Formula
+from nonlin.formula.formula import UP, X
+from nonlin.models.deferred import Expr, computed, identity, is_pending, kind_of
+from nonlin.models.rules import dropout, formula
+from nonlin.models.subgraph import Subgraph, largest_subgraph
+from nonlin.ops import linear
+from nonlin.ops.linear import Applied, Projection
+from nonlin.ops.observing import is_observed
+
+_REASON = "a faster matrix product"
+_SUM = Formula([X, UP], [X + UP])
+_SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
+
+
+def fuse(expr: Expr) -> Tensor | None:
+    """down(formula(first(x), up(x))) + residual, or any part of it that has a projection."""
+    if not expr.projections:
+        return None
+    block: Projection | Applied | None
+    if expr.meta.is_projection:
+        block = _projection(expr, takes_formula=True) if _can_project(expr) else None
+    elif _needs_grad(expr):  # The projection's result has to be stored, and get its own node.
+        return None
+    else:
+        block = _with_residual(expr) if is_residual(expr) else _applied(expr, needs_projection=True)
+    if block is None:
+        return None
+    with expr.owner.saving(list(linear.tensors_of(block))):
+        return linear.evaluate(block)
+
+
+def replace_linear(mode: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    """A projection that is too small to wait for its formula may still gain by itself."""
+    result = mode.defer(F.linear, args, kwargs)
+    if result is None and len(args) + len(kwargs) > 1 and kwargs.keys() <= {"bias"}:
+        return _now(mode, *args, **kwargs)
+    return result
+
+
+def replace_addmm(mode: Any, input: Tensor, *factors: Tensor, **others: Any) -> Tensor | None:
+    """As GPT-2's Conv1D projects: with a weight of the transposed shape."""
+    if others or len(factors) != 2 or not all(getattr(each, "ndim", 0) == 2 for each in factors):
+        return None
+    return _now(mode, computed(factors[0]), computed(factors[1]).T, computed(input))
+
+
+def _now(mode: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    if (block := linear.projection_of(input, weight, bias)) is None:
+        return None
+    mode.note([], lambda: "linear", _REASON)
+    with mode.saving([input]):
+        return linear.evaluate(block)
+
+
+def is_residual(expr: Expr) -> bool:
+    if expr.func not in _SUMS or len(expr.arguments) != 2 or len(expr.operands) != 2 or expr.writes:
+        return False
+    result = expr.meta.result
+    kinds = [kind_of(each)[:2] for each in expr.operands]
+    return kinds == [result[:2]] * 2 and result.is_contiguous
+
+
+def _needs_grad(expr: Expr) -> bool:
+    return expr.state.grad_enabled and expr.meta.result.requires_grad
+
+
+def _can_project(expr: Expr) -> bool:
+    is_float32 = expr.meta.result.dtype is torch.float32
+    return is_float32 and linear.can_project(kind_of(expr.arguments[0]).shape, *expr.values(1))
+
+
+def _projection(expr: Expr, takes_formula: bool) -> Projection | None:
+    input = expr.arguments[0]
+    is_own = takes_formula and is_pending(input) and input.users == 1
+    hidden: Any = _applied(input) if is_own and _needs_grad(input) == _needs_grad(expr) else None
+    if hidden is None:
+        hidden = input.compute() if type(input) is Expr else input
+        if not linear.are_float32(hidden):
+            return None
+    expr.owner.note([expr], lambda: "linear", _REASON)
+    return Projection(hidden, *expr.values(1))
+
+
+def _is_lazy(operand: Any, uses: int) -> TypeGuard[Expr]:
+    """Whether it is a projection of which nothing else will need the result."""
+    return (
+        is_pending(operand)
+        and operand.func is F.linear
+        and operand.users == uses
+        and not _needs_grad(operand)
+    )
+
+
+def _with_residual(expr: Expr) -> Applied | None:
+    last, other = sorted(expr.operands, key=lambda each: not _is_lazy(each, 1))
+    if not _is_lazy(last, 1) or not _can_project(last):
+        return None
+    residual = other.compute() if type(other) is Expr else other
+    if not linear.fits_epilogue(_SUM, [residual], residual.shape):
+        return None
+    block = _projection(last, takes_formula=True)
+    return block and Applied(_SUM, (block, residual))
+
+
+def _applied(expr: Expr, needs_projection: bool = False) -> Applied | None:
+    graph = largest_subgraph(expr) if expr.meta.node is not None else None
+    if graph is None:
+        return None
+    uses = zip(graph.leaves, graph.pattern.uses, strict=True)
+    lazy = [leaf for leaf, use in uses if _is_lazy(leaf, use.times) and _can_project(leaf)]
+    if (needs_projection and not lazy) or not _can_be_epilogue(graph):
+        return None
+    blocks = {id(each): _projection(each, takes_formula=False) for each in lazy}
+    values = graph.values(blocks)
+    if not linear.fits_epilogue(graph.pattern.formula, values, expr.meta.result.shape):
+        return None
+    formula.note(graph, values)
+    fused, more = dropout.joined_to(graph) if expr.meta.is_random else (graph.pattern.formula, [])
+    return Applied(fused, (*values, *more))
+
+
+def _can_be_epilogue(graph: Subgraph) -> bool:
+    """In training it must be a formula whose kernel would save its inputs too."""
+    root, pattern = graph.calls[-1], graph.pattern
+    result, operands = root.meta.result, [identity(e) for c in graph.calls for e in c.operands]
+    return (
+        not (root.writes or pattern.formula.reduces or is_observed())
+        and (result.dtype is torch.float32 and result.is_contiguous)
+        and pattern.saves_inputs == pattern.needs_grad
+        and all(kind_of(each).dtype is torch.float32 for each in graph.leaves)
+        and all(call.users == operands.count(id(call)) for call in graph.calls[:-1])
+        and formula.fits(graph)
+    )
