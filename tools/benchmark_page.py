@@ -42,9 +42,11 @@ METHOD = """\
   contender takes a multiple of about 8 ms for a second, or fresh huge pages are several times
   slower to fill than in the neighbouring cells, as when the guest has handed its free huge pages
   back to the host. Different cells are hit in each run.
-- Matrix products are 85% or more of an accelerated model's time on a 2-core AVX2 machine, and stay
-  with torch. That bounds the speed-ups of the `models` and `steps` suites, which are published
-  without torch.compile.
+- `limit` is the time that the threads take for as many multiply-adds, on registers alone, as
+  eager's matrix products have. So its multiple of nonlin's time is nonlin's share of the limit.
+  Where eager is near that limit, it bounds the speed-up of whole models.
+- `openvino` and `onnxruntime` run one ONNX export of a model in float32. Both must agree with eager.
+- The suites of whole models are published without torch.compile.
 - Held and peak memory are what torch's allocator hands out in a training step, the result
   included. `leaks` reads the resident size of a new process.
 """
@@ -64,7 +66,7 @@ python tools/benchmark_page.py results/*.json
 ```
 
 `torch.compile` needs a C++ compiler; `--no-compile` leaves it out. `pip install ".[bench,plots]"`
-brings ONNX Runtime and matplotlib. JAX joins in if it is installed.
+brings ONNX Runtime and matplotlib. OpenVINO and JAX join in if they are installed.
 """
 
 

@@ -11,7 +11,7 @@ import torch
 
 from nonlin.kernels.cpu.target import host
 
-_OTHER_PEERS = ("onnxruntime", "jax")
+_OTHER_PEERS = ("onnxruntime", "openvino", "jax")
 
 
 def describe_machine() -> dict[str, str]:

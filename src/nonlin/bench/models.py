@@ -16,7 +16,7 @@ from nonlin.measure.memory import allocated
 from nonlin.measure.timing import interleaved
 from nonlin.models import accelerate
 from nonlin.workloads.inputs import Sizes
-from nonlin.workloads.loading import blaming_the_model, load
+from nonlin.workloads.loading import Workload, blaming_the_model, load
 from nonlin.workloads.runner import Runner, twin
 
 # Two runs of the same code differ by about this much.
@@ -48,12 +48,13 @@ def _one_token(source: str) -> Subject:
 
 
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
 _TINY_GOALS = ((HELD, 1.0), (TRAINING, _NO_SLOWER), (INFERENCE, _NO_SLOWER))
 
 SUBJECTS = (
     _whole(GPT2, held=0.50, training=1.3, inference=1.2),
     _whole(LLAMA, held=0.55, training=1.15, inference=1.08),
-    _whole("google-bert/bert-base-uncased", held=0.75, training=1.1, inference=_NO_SLOWER),
+    _whole(BERT, held=0.75, training=1.1, inference=_NO_SLOWER),
     _one_token(GPT2),
     _one_token(LLAMA),
     Subject("tiny transformer", "nonlin.workloads.demo:tiny", Sizes(2, 16), _TINY_GOALS),
@@ -84,7 +85,7 @@ def _measure(
     settle_allocator()
     advice = " (if torch.compile failed, pass --no-compile)" if options.compile else ""
     with using_threads(threads), blaming_the_model(f"cannot measure {subject.name}{advice}"):
-        runners = _runners(subject, dtype, threads, options.compile)
+        runners = twins_of(subject.source, subject.sizes, dtype, threads, options.compile)
         if measure in (HELD, PEAK):
             return {name: step_memory(runner, measure) for name, runner in runners.items()}
         step = Runner.training_step if measure == TRAINING else Runner.infer
@@ -99,9 +100,14 @@ def step_memory(runner: Runner, measure: str) -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def _runners(subject: Subject, dtype: str, threads: int, compile: bool) -> dict[str, Runner]:
+def twins_of(
+    source: str, sizes: Sizes, dtype: str, threads: int, compile: bool
+) -> dict[str, Runner]:
     """Twins that share their weights. What torch.compile builds depends on the thread count."""
-    workload = load(subject.source, subject.sizes, getattr(torch, dtype))
+    return runners_of(load(source, sizes, getattr(torch, dtype)), compile)
+
+
+def runners_of(workload: Workload, compile: bool) -> dict[str, Runner]:
     models = {"nonlin": twin(workload.model), "eager": workload.model}
     accelerate(models["nonlin"])
     if compile:

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,22 +44,25 @@ def against_runtimes(point: Point, options: Options) -> Calls:
 
 def _in_onnxruntime(name: str, array: np.ndarray, threads: int) -> Callable[[], object]:
     import onnx.parser
-    import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     kind = f"float{list(array.shape)}"
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["" : 20]> '
         f"activation ({kind} x) => ({kind} y) {{ {_ONNX_NODES[name]} }}"
     )
+    session = onnxruntime_session(model.SerializeToString(), threads)
+    return lambda: session.run(None, {"x": array})[0]
+
+
+def onnxruntime_session(model: bytes | str, threads: int) -> Any:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     # Its threads may spin within a run, but not on into the next contender's turn.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), settings, providers=["CPUExecutionProvider"]
-    )
-    return lambda: session.run(None, {"x": array})[0]
+    return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
 
 
 def _in_jax(name: str, array: np.ndarray) -> Callable[[], object]:

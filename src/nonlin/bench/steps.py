@@ -9,13 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from nonlin.bench.conditions import settle_allocator, using_threads
-from nonlin.bench.models import GPT2, LLAMA, step_memory
+from nonlin.bench.limit import beside_limit, multiply_adds, share_of_limit
+from nonlin.bench.models import GPT2, LLAMA, runners_of, step_memory
 from nonlin.bench.suite import PEAK, TRAINING, Case, Options, Suite
-from nonlin.bench.targets import at_most, ratio, where
-from nonlin.measure.timing import interleaved
-from nonlin.models import accelerate
+from nonlin.bench.targets import at_least, at_most, over_both_peers, ratio, where
 from nonlin.workloads.loading import blaming_the_model
-from nonlin.workloads.runner import Runner, twin
 from nonlin.workloads.training import Recipe, load_for_training
 
 
@@ -42,6 +40,7 @@ _STEPS = (
     Step("SmolLM2-135M", LLAMA, _FULL, 0.42),
     Step("SmolLM2, LoRA", LLAMA, _LORA, 0.42),
     Step("SmolLM2, LoRA, checkpointed", LLAMA, replace(_LORA, checkpointing=True), 0.20),
+    Step("distilgpt2, LoRA", GPT2, _LORA, 0.30),
 )
 
 
@@ -58,9 +57,20 @@ def step_suite(steps: Sequence[Step]) -> Suite:
                 where(ratio("nonlin", "eager"), model=step.name, measure=PEAK),
             )
             for step in steps
+        ]
+        + [
+            at_least(
+                0.72, "share of the limit, worst step", where(share_of_limit, model=_stores_all)
+            ),
+            over_both_peers(),
         ],
         baseline="eager",
     )
+
+
+def _stores_all(name: str) -> bool:
+    """A checkpoint's second run is no useful work."""
+    return "checkpointed" not in name
 
 
 def _cases(steps: Sequence[Step], options: Options) -> list[Case]:
@@ -75,26 +85,24 @@ def _cases(steps: Sequence[Step], options: Options) -> list[Case]:
     return [
         Case(
             {"model": step.name, "dtype": dtype, "threads": threads, "measure": measure},
-            functools.partial(_measure, step, dtype, threads, measure, options.seconds),
+            functools.partial(_measure, step, dtype, threads, measure, options),
         )
         for step, dtype, threads, measure in choices
     ]
 
 
 def _measure(
-    step: Step, dtype: str, threads: int, measure: str, seconds: float
+    step: Step, dtype: str, threads: int, measure: str, options: Options
 ) -> dict[str, float]:
     settle_allocator()
     workload = load_for_training(step.source, replace(step.recipe, dtype=getattr(torch, dtype)))
     with using_threads(threads), blaming_the_model(f"cannot measure {step.name}"):
-        models = {"nonlin": twin(workload.model), "eager": workload.model}
-        accelerate(models["nonlin"])
-        runners = {name: Runner(model, workload.inputs) for name, model in models.items()}
+        runners = runners_of(workload, options.compile and measure == TRAINING)
         if measure == PEAK:
             return {name: step_memory(runner, PEAK) for name, runner in runners.items()}
         calls = {name: runner.training_step for name, runner in runners.items()}
         # A step takes seconds, and the median leaves out a slow first round.
-        return interleaved(calls, seconds, warm_up=False)
+        return beside_limit(calls, multiply_adds(calls["eager"]), options.seconds, warm_up=False)
 
 
 STEPS = step_suite(_STEPS)

@@ -13,7 +13,7 @@ DTYPES = ("float32", "bfloat16", "float16", "float64")
 HELD, PEAK, TRAINING, INFERENCE = "held memory", "peak memory", "training step", "inference"
 
 # The contenders that nonlin loses to if it is slower. The others are floors, or nonlin itself.
-PEERS = ("eager", "compile", "onnxruntime", "jax")
+PEERS = ("eager", "compile", "onnxruntime", "openvino", "jax")
 
 # In float32 this is 1 GiB a tensor, and an eager formula holds about ten of them.
 _LARGEST_SIZE = 2**28

@@ -7,9 +7,11 @@ from nonlin.bench.feed_forward import FEATURES, TOKENS, feed_forward_cases
 from nonlin.bench.gpu import GPU
 from nonlin.bench.grid import BOTH_PASSES, FORWARD, RECORDED, Grid
 from nonlin.bench.health import HEALTH
+from nonlin.bench.inference import INFERENCE_SUITE
 from nonlin.bench.inputs import CHANNELS, IMAGE_BATCH, IMAGE_WIDTH, LARGE, MEDIUM, SMALL
 from nonlin.bench.loss import LOSS
 from nonlin.bench.models import model_cases, model_targets
+from nonlin.bench.products import ODD_BLOCKS, PRODUCTS
 from nonlin.bench.sparse import SPARSE
 from nonlin.bench.steps import STEPS
 from nonlin.bench.studies import STUDIES
@@ -196,6 +198,9 @@ _SUITES = (
         model_cases,
         model_targets(),
     ),
+    PRODUCTS,
+    ODD_BLOCKS,
+    INFERENCE_SUITE,
     STEPS,
     LOSS,
     Suite(

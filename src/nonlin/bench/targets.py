@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
 from nonlin.bench.suite import Cell, Target
+from nonlin.kernels.cpu import host
 
 # None for a cell that the target does not cover.
 type PerCell = Callable[[Cell], float | None]
@@ -21,6 +22,18 @@ def on_average(bound: float, description: str, figure: PerCell) -> Target:
 
 def at_most(bound: float, description: str, figure: PerCell, unit: str = "x") -> Target:
     return Target(description, _summed_up(figure, max), bound, higher_is_better=False, unit=unit)
+
+
+def over_both_peers() -> Target:
+    """torch's products use half of the vectors of an AMD processor with AVX-512."""
+    target = host()
+    bound = 2 if target is not None and target.is_amd and target.lanes == 16 else 1.2
+
+    def figure(cell: Cell) -> float | None:
+        peers = [cell.values[name] for name in ("eager", "compile") if name in cell.values]
+        return min(peers) / cell.values["nonlin"] if cell.unit == "s" else None
+
+    return at_least(bound, "speed-up over the faster of eager and torch.compile, worst", figure)
 
 
 def lead(cell: Cell) -> float | None:
