@@ -54,12 +54,13 @@ from nonlin.formula import FormulaError
 if TYPE_CHECKING:
     from nonlin.atlas import show
     from nonlin.health import diagnose, gain, init_, monitor
-    from nonlin.models import accelerate, restore, swap
+    from nonlin.models import accelerate, from_pretrained, restore
+    from nonlin.models.swap import swap  # The module of that name confuses mypy.
     from nonlin.studies import compare, search
 
 # The tools for whole models are loaded at first use, which keeps `import nonlin` quick.
 _TOOLS = {
-    **dict.fromkeys(("accelerate", "restore", "swap"), "models"),
+    **dict.fromkeys(("accelerate", "from_pretrained", "restore", "swap"), "models"),
     **dict.fromkeys(("diagnose", "monitor", "gain", "init_"), "health"),
     **dict.fromkeys(("compare", "search"), "studies"),
     "show": "atlas",
@@ -92,6 +93,7 @@ __all__ = [
     "diagnose",
     "dropout",
     "elu",
+    "from_pretrained",
     "gain",
     "geglu",
     "gelu",

@@ -58,17 +58,22 @@ class _Redirecting(Interceptor):
 
 def redirect(module: nn.Module, redirection: Redirection) -> None:
     """The class keeps its name."""
-    cls = type(module)
-    original, earlier = vars(cls).get(_RECIPE, (cls, ()))
-    set_class(module, _redirected(original, (*earlier, redirection)))
+    redirections = (*redirections_of(module), redirection)
+    set_class(module, _redirected(original_class(module), redirections))
+
+
+def original_class(module: nn.Module) -> type:
+    return vars(type(module)).get(_RECIPE, (type(module), ()))[0]
+
+
+def redirections_of(module: nn.Module) -> tuple[Redirection, ...]:
+    return vars(type(module)).get(_RECIPE, (None, ()))[1]
 
 
 def functions_named(module: nn.Module) -> set[str]:
     """The names that the module's code may call, with what earlier swaps made of them."""
-    cls = type(module)
-    original, earlier = vars(cls).get(_RECIPE, (cls, ()))
-    words = {word.strip("_") for word in words_in_forward(original)}
-    for each in earlier:
+    words = {word.strip("_") for word in words_in_forward(original_class(module))}
+    for each in redirections_of(module):
         words = (words - each.old) | {identity_of(each.new)}
     return words
 
@@ -96,6 +101,7 @@ def _redirected(
 
     members = {
         "forward": functools.wraps(original.forward)(forward),
+        "__module__": original.__module__,  # transformers tells its own classes by this.
         _RECIPE: (original, redirections),
         "__reduce_ex__": reduce,
         "__prepare_scriptable__": refuse_script,

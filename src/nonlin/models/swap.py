@@ -12,6 +12,8 @@ from nonlin.activations.activation import Activation
 from nonlin.activations.registry import get
 from nonlin.display import Report, Table
 from nonlin.models.acceleration import require_module
+from nonlin.models.swap_places import leave_fast_paths
+from nonlin.models.swap_saving import forget_source, owners_of, update_config
 from nonlin.models.swap_search import Search
 from nonlin.workloads.inputs import Inputs
 from nonlin.workloads.preserving import preserved, undone_on_error
@@ -57,6 +59,9 @@ def swap(
 ) -> SwapReport:
     """Replace an activation, in place. This changes what the model computes.
 
+    A transformers model keeps the swap through `save_pretrained`. If its config cannot name the
+    new activation, only `nonlin.from_pretrained` loads it.
+
     Args:
         old: A name, a formula's text, an activation, or a class of module. Modules are matched by
             what they compute, and "gelu" covers its tanh form. Calls in a `forward` count too.
@@ -73,11 +78,16 @@ def swap(
         found = f" It has: {', '.join(sorted(search.others))}." if search.others else ""
         raise ValueError(f"The model has no {search.old_name} to replace{where}.{found}")
     before = None if inputs is None else _outputs(model, inputs)
-    with undone_on_error(model):
+    owners = owners_of({change.args[0] for _, change in changes})
+    with undone_on_error(nn.ModuleList([model, *owners])):
         for _, change in changes:
             change()
-        _leave_fast_paths(model, [path for path, _ in changes])
+        leave_fast_paths(model, [path for path, _ in changes])
         moved = () if before is None else _distance(before, _outputs(model, inputs))
+        for owner in owners:
+            update_config(owner)
+    for owner in owners:
+        forget_source(owner)
     new_name = repr(new) if isinstance(new, nn.Module) else get(new).name
     return SwapReport(search.old_name, new_name, [path for path, _ in changes], *moved)
 
@@ -88,16 +98,6 @@ def _filter(layers: Layers) -> Callable[[str], bool]:
     patterns = [layers] if isinstance(layers, str) else list(layers)
     patterns += [f"{pattern}.*" for pattern in patterns]
     return lambda path: any(path == each or fnmatch.fnmatchcase(path, each) for each in patterns)
-
-
-def _leave_fast_paths(model: nn.Module, changed: list[str]) -> None:
-    """torch's fused encoder layer goes by a flag, and never calls its activation."""
-    owners = {model.get_submodule(path.rpartition(".")[0]) for path in changed}
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer) and module in owners:
-            module.activation_relu_or_gelu = 0
-        if isinstance(module, nn.TransformerEncoder) and not owners.isdisjoint(module.layers):
-            module.use_nested_tensor = False
 
 
 def _outputs(model: nn.Module, inputs: object) -> Tensor:

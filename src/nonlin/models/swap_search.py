@@ -18,6 +18,7 @@ from nonlin.formula import capture
 from nonlin.models.naming import name_of
 from nonlin.models.redirection import Redirection, functions_named, identity_of, redirect
 from nonlin.models.sandbox import trace_copy
+from nonlin.models.swap_places import replace
 
 # Functions that compute an activation of another name.
 _CALLED = {
@@ -43,7 +44,8 @@ class Search:
         # By the identity of the old module, so that what was shared stays shared.
         self.made: dict[int, nn.Module] = {}
 
-    def changes(self, module: nn.Module, path: str) -> Iterator[tuple[str, Callable[[], None]]]:
+    def changes(self, module: nn.Module, path: str) -> Iterator[tuple[str, partial[None]]]:
+        """Each call's first argument is the module that it changes."""
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(f"{path or 'The model'} is TorchScript, which cannot be changed.")
         if self.wanted(path) and self.words & functions_named(module):
@@ -61,7 +63,7 @@ class Search:
             if identity is None and name in module._modules and held is not None:
                 yield from self.changes(held, inner)
             elif identity in (*self.old, self.old_name) and is_wanted:
-                yield inner, partial(setattr, module, name, self._replacement(held, module))
+                yield inner, partial(replace, module, name, self._replacement(held, module))
             elif identity is not None:
                 self.others.add(identity)
 

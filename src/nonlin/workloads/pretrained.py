@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,19 @@ from torch import nn
 from nonlin.workloads.heads import HEADS, head_of
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def _plain_load(model_class: Any, source: str, **kwargs: Any) -> Any:
+    return model_class.from_pretrained(source, **kwargs)
+
+
+_from_pretrained: Callable[..., Any] = _plain_load
+
+
+def load_with(loader: Callable[..., Any]) -> None:
+    """`nonlin.models`, a later layer, gives the loader that also restores swaps."""
+    global _from_pretrained
+    _from_pretrained = loader
 
 
 def require(package: str) -> Any:
@@ -49,7 +62,7 @@ def _read_config(source: str) -> tuple[str, Any]:
     if not path.is_dir() and (path.is_absolute() or source.startswith(".")):
         raise ValueError("there is no such folder")
     source = str(path) if path.is_dir() else source
-    with _quiet_transformers() as transformers:
+    with quiet_transformers() as transformers:
         return source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
@@ -61,8 +74,9 @@ def _load_weights(
     source: str, config: Any, class_name: str, dtype: torch.dtype
 ) -> tuple[nn.Module, list[str]]:
     """The model, and the names of the weights that the checkpoint did not have."""
-    with _quiet_transformers() as transformers:
-        model, info = getattr(transformers, class_name).from_pretrained(
+    with quiet_transformers() as transformers:
+        model, info = _from_pretrained(
+            getattr(transformers, class_name),
             source,
             config=config,
             dtype=dtype,
@@ -122,7 +136,7 @@ def _untrained(missing: list[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _quiet_transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[Any]:
     """Its warnings are of a head that is dropped on purpose, or are repeated in the notes."""
     transformers = require("transformers")
     verbosity = transformers.logging.get_verbosity()

@@ -1,0 +1,151 @@
+"""`from_pretrained`: a transformers model with the swaps that it was saved with."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from nonlin.activations.activation import Activation
+from nonlin.models.redirection import Redirection
+from nonlin.models.swap_data import Custom, decode
+from nonlin.models.swap_naming import config_tree
+from nonlin.models.swap_places import Place, leave_fast_paths
+from nonlin.models.swap_saving import RECORD, is_locked, pretrained_models, unlock, update_config
+from nonlin.workloads.pretrained import require
+
+_HUB_OPTIONS = "cache_dir force_download local_files_only proxies revision subfolder token"
+
+
+def from_pretrained(
+    model_class: Any,
+    source: str | os.PathLike[str],
+    *,
+    custom: Iterable[Custom] = (),
+    **kwargs: Any,
+) -> Any:
+    """Load a transformers model with the swaps that it was saved with.
+
+    A model without swaps loads as usual. Only data is read: no pickles, and no remote code.
+
+    Args:
+        model_class: Such as `AutoModelForCausalLM` or `BertModel`.
+        source: A folder that `save_pretrained` wrote, or a name on the hub.
+        custom: The modules and activations given to `swap` that could not be saved as data.
+        **kwargs: For the class's own `from_pretrained`, such as `dtype`.
+    """
+    if isinstance(model_class, nn.Module) or not hasattr(model_class, "from_pretrained"):
+        raise TypeError(
+            f"from_pretrained takes a class of transformers first, but got {model_class!r:.60}. "
+            "Call nonlin.from_pretrained(AutoModel, folder)."
+        )
+    supplied: list[Any] = [custom] if isinstance(custom, nn.Module | Activation) else list(custom)
+    kwargs = {"use_safetensors": True, "trust_remote_code": False} | kwargs
+    config, options = _read_config(model_class, source, kwargs)
+    if not any(is_locked(each) for each in config_tree(config)):
+        return model_class.from_pretrained(source, **kwargs)
+    for each in config_tree(config):
+        unlock(each)
+    if nn.Module not in model_class.__mro__:  # An auto class picks a class, and its config.
+        with torch.device("meta"):
+            picked = model_class.from_config(copy.deepcopy(config), trust_remote_code=False)
+        model_class = type(picked)
+        config = next(each for each in config_tree(config) if type(each) is type(picked.config))
+    model, info = _load(model_class, source, config, supplied, options)
+    update_config(model)
+    return (model, info) if kwargs.get("output_loading_info") else model
+
+
+def _read_config(model_class: Any, source: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The config with the arguments that override its fields, and the arguments for the model."""
+    transformers = require("transformers")
+    rest = dict(kwargs)
+    given = rest.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given), rest
+    hub = {name: rest[name] for name in _HUB_OPTIONS.split() if name in rest}
+    kept = {name: rest.pop(name) for name in ("dtype", "quantization_config") if name in rest}
+    reader = getattr(model_class, "config_class", None)
+    if reader is not None:
+        del rest["trust_remote_code"]
+    config, unused = (reader or transformers.AutoConfig).from_pretrained(
+        given or source, return_unused_kwargs=True, **rest
+    )
+    return config, {name: value for name, value in unused.items() if name in rest} | hub | kept
+
+
+def _load(
+    model_class: Any, source: Any, config: Any, custom: list[Custom], options: dict[str, Any]
+) -> tuple[Any, Any]:
+    """The swaps are made before the weights are read, so that their parameters are read too."""
+    places: list[Place] = []
+    unsaved: list[tuple[nn.Module, str, torch.Tensor]] = []
+
+    def build(cls: type, /, *args: Any, **kwargs: Any) -> nn.Module:
+        model = model_class(*args, **kwargs)
+        with torch.device("cpu"):
+            places.extend(Place(path, decode(data, custom)) for path, data in _recorded(model))
+        for place in places:
+            place.apply(model)
+            if isinstance(place.new, nn.Module):
+                unsaved.extend(_unsaved_buffers(place.new.to(torch.get_default_dtype())))
+        leave_fast_paths(model, [p.path for p in places if not isinstance(p.new, Redirection)])
+        return model
+
+    members = {"__new__": build, "__module__": model_class.__module__}
+    builder: Any = type(model_class.__name__, (model_class,), members)
+    options = options | {"config": config, "output_loading_info": True}
+    model, info = builder.from_pretrained(source, **options)
+    for module, name, value in unsaved:  # transformers has left them uninitialised.
+        setattr(module, name, value.to(getattr(module, name).device))
+    inside = tuple(f"{place.path}." for place in places if isinstance(place.new, nn.Module))
+    if lost := sorted(key for key in info["missing_keys"] if key.startswith(inside)):
+        raise ValueError(f"The checkpoint lacks {lost[0]}, which a swapped activation needs.")
+    return model, info
+
+
+def _unsaved_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    for each in module.modules():
+        for name, value in each.named_buffers(recurse=False):
+            if name in each._non_persistent_buffers_set:
+                yield each, name, value
+
+
+def _recorded(model: Any) -> list[tuple[str, dict[str, Any]]]:
+    """The swaps for this model, whose class may not be the one that was saved."""
+    record = vars(model.config).get(RECORD, {})
+    if (swaps := record.get(type(model).__name__)) is not None:
+        return _present(model, swaps, is_strict=True)
+    # Another head: the parts that it shares with the saved class have the same paths or classes.
+    found = _present(model, record.get((model.config.architectures or [""])[0]) or [], False)
+    paths = {module: path for path, module in model.named_modules()}
+    covered: set[nn.Module] = set()
+    for part in pretrained_models(model)[1:]:
+        swaps = vars(part.config).get(RECORD, {}).get(type(part).__name__)
+        if swaps is not None and part not in covered:
+            covered.update(part.modules())
+            known = {path for path, _ in found}
+            inner = [(f"{paths[part]}.{p}".rstrip("."), d) for p, d in _present(part, swaps, True)]
+            found += [(path, data) for path, data in inner if path not in known]
+    if not found and not covered:
+        raise ValueError(
+            f"The saved swaps cannot be placed in a {type(model).__name__}. "
+            "Load the model as the class that it was saved from."
+        )
+    return found
+
+
+def _present(model: nn.Module, swaps: list[Any], is_strict: bool) -> list[Any]:
+    """Those whose place the model has. A part that it is built without, as a pooler, is None."""
+    present = []
+    for path, data in swaps:
+        held: Any = model
+        for name in path.split(".") if path else ():
+            if is_strict and held is not None and not hasattr(held, name):
+                raise ValueError(f"A swap was saved at {path}, which {type(model).__name__} lacks.")
+            held = getattr(held, name, None)
+        if callable(held):
+            present.append((path, data))
+    return present

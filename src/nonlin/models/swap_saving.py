@@ -1,0 +1,107 @@
+"""Keeping the config of a transformers model true after a swap, so that saving keeps the swap."""
+
+import copy
+import gc
+import sys
+from typing import Any
+
+from torch import nn
+
+from nonlin.models.swap_data import encode
+from nonlin.models.swap_naming import config_tree, rename_activations
+from nonlin.models.swap_places import swapped_places
+
+# For each class of model that shares the config, its swaps as pairs of a path and what is there.
+RECORD = "nonlin_swaps"
+
+_NOTICE = "nonlin_notice"
+_MESSAGE = (
+    "this model's activations were changed by nonlin.swap. "
+    "Load it with nonlin.from_pretrained(model_class, folder)"
+)
+_WEIGHTS_FILE = "transformers_weights"
+
+
+def pretrained_models(module: nn.Module) -> list[Any]:
+    from transformers import PreTrainedModel
+
+    return [each for each in module.modules() if isinstance(each, PreTrainedModel)]
+
+
+def owners_of(changed: set[nn.Module]) -> list[Any]:
+    """The outermost transformers models that contain any of these modules.
+
+    A module does not know its parents, and swap may have been given one layer. The garbage
+    collector knows every model.
+    """
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is None:
+        return []
+    models = [each for each in gc.get_objects() if issubclass(type(each), base)]
+    # A constructor that failed may have left one without its attributes.
+    whole = [each for each in models if {"_modules", "config"} <= vars(each).keys()]
+    owners = [each for each in whole if not changed.isdisjoint(each.modules())]
+    inner = {part for each in owners for part in pretrained_models(each)[1:]}
+    return [each for each in owners if each not in inner]
+
+
+def update_config(model: Any) -> None:
+    """Name the activations in the config, or else record the swaps there and lock it."""
+    _unshare_configs(model)
+    parts = pretrained_models(model)
+    tree = list(config_tree(model.config))
+    for config in (*tree, *(part.config for part in parts)):
+        unlock(config)
+        vars(config).pop(RECORD, None)
+    if rename_activations(model, list(swapped_places(model))):
+        # What is left are parts with a copy of the config, which can be saved alone.
+        parts = [part for part in parts if not any(part.config is each for each in tree)]
+        tree = []
+    for part in parts:
+        swaps = [[place.path, encode(place.new)] for place in swapped_places(part)]
+        record = vars(part.config).setdefault(RECORD, {})
+        name = type(part).__name__
+        # Of two that differ, nothing tells which one was saved.
+        record[name] = swaps if record.get(name, swaps) == swaps else None
+    for config in (*tree, *(part.config for part in parts)):
+        _lock(config)
+
+
+def forget_source(model: Any) -> None:
+    """An adapter is saved with its base model's name, and that checkpoint lacks the swap."""
+    model.name_or_path = ""
+    for adapter in getattr(model, "peft_config", {}).values():
+        adapter.base_model_name_or_path = None
+
+
+def _unshare_configs(model: nn.Module) -> None:
+    """Another model may have been built from the same config object."""
+    from transformers import PreTrainedConfig
+
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                vars(module)[name] = copy.deepcopy(value, copies)
+
+
+def _lock(config: Any) -> None:
+    """Make from_pretrained fail with the message, which it takes for the name of the weights.
+
+    Saving drops that field, but keeps an alias for it. The config itself still loads, as
+    tokenizers need, and no argument of from_pretrained gets past the failure.
+    """
+    aliases = config.attribute_map | {_WEIGHTS_FILE: _NOTICE}
+    vars(config).update({"attribute_map": aliases, _NOTICE: _MESSAGE})
+
+
+def is_locked(config: Any) -> bool:
+    return _NOTICE in vars(config)
+
+
+def unlock(config: Any) -> None:
+    if vars(config).pop(_NOTICE, None) is not None:
+        aliases = dict(vars(config).pop("attribute_map", {}))
+        aliases.pop(_WEIGHTS_FILE, None)
+        if aliases != config.attribute_map:
+            vars(config)["attribute_map"] = aliases
