@@ -35,6 +35,7 @@ SECTIONS = {
         "formulas.md",
         "activations.activation activations.module activations.registry formula",
     ),
+    "Swapping activations": ("swap.md", "models.swap models.swap_loading"),
     "Changing a model": ("accelerate.md", "models"),
     "Diagnosing": ("diagnose.md", "health"),
     "Showing": ("catalogue.md#nonlin-show", "atlas"),
