@@ -45,7 +45,7 @@ METHOD = """\
 - `limit` is the time that the threads take for as many multiply-adds, on registers alone, as
   eager's matrix products have. So its multiple of nonlin's time is nonlin's share of the limit.
   Where eager is near that limit, it bounds the speed-up of whole models.
-- `openvino` and `onnxruntime` run one ONNX export of a model in float32. Both must agree with eager.
+- `openvino` and `onnxruntime` run one ONNX export in float32. Both must agree with eager.
 - The suites of whole models are published without torch.compile.
 - Held and peak memory are what torch's allocator hands out in a training step, the result
   included. `leaks` reads the resident size of a new process.

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import nonlin
 from nonlin.bench.conditions import using_threads
 from nonlin.kernels.cpu import calling
-from nonlin.kernels.matmul import Epilogue, addmm, launch
+from nonlin.kernels.matmul import Epilogue, addmm, engines, launch
 from support.kernels import TARGETS, assembly, needs_kernels, with_lanes
 from support.products import generated_products
 
@@ -122,6 +122,13 @@ def test_onednn_takes_any_layouts(layouts):
         assert_right(out, a, b, bias)
         addmm(out, out, a, b)
     assert_right(out, a, 2 * b, bias)
+
+
+def test_onednn_gets_a_dense_weight():
+    overlapping = torch.randn(52).unfold(0, 33, 1)
+    for weight in (overlapping, *[matrix(20, 33, layout) for layout in LAYOUTS]):
+        dense = engines._dense(weight)
+        assert torch.equal(dense, weight) and (dense.is_contiguous() or dense.T.is_contiguous())
 
 
 @pytest.mark.parametrize("engine", ["generated", "onednn"])

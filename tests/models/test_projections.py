@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import nonlin
 from nonlin.measure.memory import allocated
@@ -82,6 +83,45 @@ def test_a_value_with_a_second_user_is_projected_once(products):
     with torch.no_grad():
         torch.testing.assert_close(model(x), original(x))
     assert products.count((64, 96)) == 1
+
+
+@pytest.mark.parametrize("shape", [(WIDTH, WIDTH), (4, 16, WIDTH)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_nonlins_own_layers_in_a_checkpointed_function(shape, frozen, products):
+    def forward(m, x):
+        def part(x):
+            return m.block(nonlin.linear(x, m.layer.weight, m.layer.bias, "gelu"))
+
+        return m.chunked(checkpoint(part, x, use_reentrant=False))
+
+    original = module_of(
+        forward,
+        layer=nn.Linear(WIDTH, WIDTH),
+        block=nonlin.nn.FeedForward(WIDTH, gated=True),
+        chunked=nonlin.nn.FeedForward(WIDTH, chunk=16),
+    ).requires_grad_(not frozen)
+    assert_agree(accelerated(original), original, torch.randn(shape, requires_grad=True))
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_chunks_with_torchs_products(activation):
+    original = nonlin.nn.FeedForward(WIDTH, activation=activation, gated=True, chunk=16)
+    assert_agree(accelerated(original), original, rows())
+
+
+@pytest.mark.parametrize("index", [0, slice(1)])
+def test_a_gate_whose_projections_broadcast(index, products):
+    layers = {name: nn.Linear(WIDTH, WIDTH) for name in "abc"}
+    original = module_of(lambda m, x: m.c(F.silu(m.a(x)) * m.b(x[index])), **layers)
+    with torch.no_grad():
+        torch.testing.assert_close(accelerated(original)(x := rows()), original(x))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_factor_is_left_to_torch(products):
+    weight, bias, x = torch.eye(WIDTH).to_sparse_csr(), torch.ones(WIDTH), torch.randn(64, WIDTH)
+    model = accelerated(module_of(lambda m, x: torch.addmm(bias, x, weight)))
+    torch.testing.assert_close(model(x), x + 1)
 
 
 def test_the_report_names_the_products(products):

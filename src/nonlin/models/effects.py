@@ -31,6 +31,8 @@ READS_ONLY = frozenset(
 MAKES_ARRAY = frozenset(
     named(Tensor, "numpy __array__ __dlpack__") | {Tensor.__cuda_array_interface__.__get__}
 )
+# nonlin's own kernels make these calls too.
+READS_ADDRESS = frozenset(named(Tensor, "data_ptr untyped_storage"))
 # After these, memory can be written without a trace in the tensor's version counter.
 EXPOSES_MEMORY = MAKES_ARRAY | (
     {Tensor.data.__get__, Tensor.data.__set__}  # type: ignore[attr-defined]

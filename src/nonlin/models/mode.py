@@ -14,7 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from nonlin.models import internals, logits, thresholds
 from nonlin.models.deferred import Deferred, Expr, computed, is_pending
-from nonlin.models.effects import EXPOSES_MEMORY, MAKES_ARRAY, METADATA, READS_ONLY, RUNS_BACKWARD
+from nonlin.models.effects import (
+    EXPOSES_MEMORY,
+    MAKES_ARRAY,
+    METADATA,
+    READS_ADDRESS,
+    READS_ONLY,
+    RUNS_BACKWARD,
+)
 from nonlin.models.evaluation import cannot_wait_for, evaluate, require_unchanged
 from nonlin.models.internals import without_subclasses, without_torch_function
 from nonlin.models.operators import DEFERRABLE
@@ -166,7 +173,9 @@ class FusionMode(TorchFunctionMode):
                     self.flush()
                 elif func not in READS_ONLY or "out" in kwargs:
                     self._flush_readers(tensors)
-            if func in EXPOSES_MEMORY:
+            # A checkpoint's second run has no mode, and must recompute what its first run did.
+            is_repeated = func in READS_ADDRESS and guard.saved_tensor_hooks() != self._hooks
+            if func in EXPOSES_MEMORY and not is_repeated:
                 for each in tensors:
                     if type(each) in (Tensor, Parameter) and guard.has_storage(each):
                         recompute.mark_exposed(each)

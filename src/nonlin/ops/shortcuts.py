@@ -37,8 +37,13 @@ class Ready(NamedTuple):
 
 
 def is_followed() -> bool:
-    """Whether this thread's calls go through such a mode, which then fuses them itself."""
+    """Whether this thread's calls go through such a mode."""
     return any(mode in OPEN_MODES for mode in function_modes())
+
+
+def is_deferring() -> bool:
+    """Whether that mode fuses them itself. Inside a checkpoint it does not."""
+    return any(mode in OPEN_MODES and mode.is_active for mode in function_modes())
 
 
 def finished(found: Tensor | Ready) -> Tensor:

@@ -49,16 +49,16 @@ def _has_onednn() -> bool:
 
 def with_onednn(out: Tensor, addend: Tensor | None, a: Tensor, b: Tensor) -> None:
     bias = None if addend is out or addend is None else addend.detach().contiguous()
-    product = torch.ops.mkldnn._linear_pointwise(_alias(a), _alias(b).T, bias, "none", [], "")
+    product = torch.ops.mkldnn._linear_pointwise(_dense(a), _dense(b).T, bias, "none", [], "")
     if addend is out:
         out += product
     else:
         out.copy_(product)
 
 
-def _alias(matrix: Tensor) -> Tensor:
-    """The same memory as another tensor. oneDNN would copy a weight that is copy-on-write."""
-    strides = matrix.stride()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(matrix.shape, strides, strict=True))
-    memory = (ctypes.c_float * span).from_address(address_to_read(matrix))
-    return torch.frombuffer(memory, dtype=torch.float32).as_strided(matrix.shape, strides)
+def _dense(matrix: Tensor) -> Tensor:
+    """oneDNN is very slow on a matrix with gaps, and would copy one that is copy-on-write."""
+    if not (matrix.is_contiguous() or matrix.T.is_contiguous()):
+        return matrix.detach().clone()
+    memory = (ctypes.c_float * matrix.numel()).from_address(address_to_read(matrix))
+    return torch.frombuffer(memory, dtype=torch.float32).as_strided(matrix.shape, matrix.stride())

@@ -1,5 +1,6 @@
 """A projection as nonlin's own product, with the formula before it or after it."""
 
+import itertools
 from typing import Any, TypeGuard
 
 import torch
@@ -49,7 +50,8 @@ def replace_addmm(mode: Any, input: Tensor, *factors: Tensor, **others: Any) -> 
     """As GPT-2's Conv1D projects: with a weight of the transposed shape."""
     if others or len(factors) != 2 or not all(getattr(each, "ndim", 0) == 2 for each in factors):
         return None
-    return _now(mode, computed(factors[0]), computed(factors[1]).T, computed(input))
+    x, weight, bias = map(computed, (*factors, input))
+    return _now(mode, x, weight.T, bias) if linear.are_float32(weight) else None
 
 
 def _now(mode: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
@@ -115,7 +117,8 @@ def _applied(expr: Expr, needs_projection: bool = False) -> Applied | None:
     if graph is None:
         return None
     uses = zip(graph.leaves, graph.pattern.uses, strict=True)
-    lazy = [leaf for leaf, use in uses if _is_lazy(leaf, use.times) and _can_project(leaf)]
+    large = itertools.islice(uses, graph.pattern.inputs)
+    lazy = [leaf for leaf, use in large if _is_lazy(leaf, use.times) and _can_project(leaf)]
     if (needs_projection and not lazy) or not _can_be_epilogue(graph):
         return None
     blocks = {id(each): _projection(each, takes_formula=False) for each in lazy}

@@ -14,7 +14,7 @@ from nonlin.kernels.cpu.memory import address_to_read
 from nonlin.kernels.matmul import engines
 from nonlin.ops.guard import is_plain_weight, is_traced, records, uses_kernel
 from nonlin.ops.observing import is_observed
-from nonlin.ops.shortcuts import is_followed
+from nonlin.ops.shortcuts import is_deferring
 
 # In inference a hidden tensor this large is better kept in slabs, whoever computes the products.
 _WIDE = 2**22
@@ -94,7 +94,9 @@ def can_project(shape: tuple[int, ...], weight: Tensor, bias: Tensor | None = No
     if host() is None or not (is_wide or engines.engine_for(tokens, features, units)):
         return False
     return (
-        are_float32(weight, bias) and (bias is None or bias.shape == (units,)) and not is_followed()
+        are_float32(weight, bias)
+        and (bias is None or bias.shape == (units,))
+        and not is_deferring()
     )
 
 

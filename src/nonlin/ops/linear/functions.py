@@ -32,19 +32,24 @@ def evaluate(block: Any) -> Any:
         if records(values):
             tensors, numbers = split(values)
             work = formula, [type(each) is float for each in values], numbers
-            return _record_block(work, weight, bias, *tensors)
+            return _record_block(work, weight.T, bias, *tensors)
         input = pointwise(formula, *values)
-    return _record_linear(weight, bias, input)
+    return _record_linear(weight.T, bias, input)
 
 
 class NonlinLinear(torch.autograd.Function):
+    """It gets the weight's transpose and saves that, as torch's product does.
+
+    So if a hook sends one of a checkpoint's two runs to torch, no square weight is misread.
+    """
+
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
         of_weight, _, of_input = ctx.needs_input_grad
         ctx.save_for_backward(input if of_weight else None, weight if of_input else None)
         ctx.is_transposed = weight.stride(1) != 1
         ctx.set_materialize_grads(False)
-        return slabs.forward(Projection(input, weight, bias))
+        return slabs.forward(Projection(input, weight.T, bias))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -54,14 +59,14 @@ class NonlinLinear(torch.autograd.Function):
         is_plain = not torch.is_grad_enabled() and are_float32(grad_output, input, weight)
         grad, grad_weight, grad_input = _as_matrix(grad_output), None, None
         if weight is not None and is_plain:
-            grad_input = slabs.forward(Projection(grad_output, weight.T))
+            grad_input = slabs.forward(Projection(grad_output, weight))
         elif weight is not None:
-            grad_input = grad_output @ weight
+            grad_input = grad_output @ weight.T
         if input is not None and is_plain:
-            grad_weight = _like_weight(grad.shape[1], input.shape[-1], ctx.is_transposed)
-            slabs.add_product(grad_weight, grad.T, _as_matrix(input))
+            grad_weight = _like_weight(input.shape[-1], grad.shape[1], ctx.is_transposed)
+            slabs.add_product(grad_weight, _as_matrix(input).T, grad)
         elif input is not None:
-            grad_weight = grad.T @ _as_matrix(input)
+            grad_weight = _as_matrix(input).T @ grad
         return grad_weight, grad.sum(0) if ctx.needs_input_grad[1] else None, grad_input
 
 
@@ -76,7 +81,7 @@ class NonlinBlock(torch.autograd.Function):
         ctx.save_for_backward(*tensors, weight)
         ctx.set_materialize_grads(False)
         hidden = Applied(formula, tuple(joined(is_number, tensors, numbers)))
-        return slabs.forward(Projection(hidden, weight, bias))
+        return slabs.forward(Projection(hidden, weight.T, bias))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -84,7 +89,7 @@ class NonlinBlock(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         (formula, is_number, numbers), (*tensors, weight) = ctx.block, ctx.saved_tensors
         _, of_weight, of_bias, *of_tensors = ctx.needs_input_grad
-        block = Projection(Applied(formula, tuple(joined(is_number, tensors, numbers))), weight)
+        block = Projection(Applied(formula, tuple(joined(is_number, tensors, numbers))), weight.T)
         needs_grad = joined(is_number, of_tensors, [False] * len(numbers))
         grad, grad_weight = _as_matrix(grad_output), None
         if torch.is_grad_enabled() or not are_float32(grad_output, weight, *tensors):
@@ -92,7 +97,9 @@ class NonlinBlock(torch.autograd.Function):
         else:
             if of_weight:
                 grad_weight = _like_weight(weight.shape[0], weight.shape[1], weight.stride(1) != 1)
-            grads = slabs.backward(block, grad.contiguous(), needs_grad, grad_weight)
+            grads = slabs.backward(
+                block, grad.contiguous(), needs_grad, None if grad_weight is None else grad_weight.T
+            )
         found = iter(grads)
         spread = [next(found) if each else None for each in of_tensors]
         return None, grad_weight, grad.sum(0) if of_bias else None, *spread
@@ -112,7 +119,7 @@ def _in_torch(
     grads = Pointwise(formula).gradients_in_torch(values, tuple(needs_grad), grad_output @ weight)
     if not of_weight:
         return None, grads
-    return _as_matrix(grad_output).T @ _as_matrix(pointwise(formula, *values)), grads
+    return _as_matrix(pointwise(formula, *values)).T @ _as_matrix(grad_output), grads
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
