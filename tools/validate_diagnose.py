@@ -10,6 +10,8 @@ import argparse
 import copy
 import functools
 import itertools
+import runpy
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -200,8 +202,8 @@ def accuracy(model, x, lr=3e-3, steps=STEPS):
         return (model(x[TRAINING_ROWS:]).argmax(1) == y[TRAINING_ROWS:]).float().mean().item()
 
 
-def alarms(model, batches):
-    report = nonlin.diagnose(model, batches)
+def alarms(model, batches, loss=None):
+    report = nonlin.diagnose(model, batches, loss)
     assert report.verdict != "not enough data"
     return [finding for finding in report.findings if finding.severity != "info"]
 
@@ -243,6 +245,17 @@ def healthy_rows(seeds):
             runs.append(alarms(model := make(), digits()[0][:512].split(128)))
         found = kinds(itertools.chain(*runs))
         yield [name, sum(map(bool, runs)), found, accuracy(model, digits()[0])]
+
+
+def held_out_rows(seeds):
+    networks = runpy.run_path(str(Path(__file__).with_name("held_out_networks.py")))
+    for label in ("SICK", "HEALTHY"):
+        for name, make in networks[label].items():
+            runs = []
+            for seed in range(seeds):
+                torch.manual_seed(seed)
+                runs.append(alarms(*make()))
+            yield [name, label.lower(), sum(map(bool, runs)), kinds(itertools.chain(*runs))]
 
 
 def english(name, pieces):
@@ -309,6 +322,11 @@ def main():
             f"Healthy networks: {false} false alarms in {len(healthy) * options.seeds} runs",
             ["network", "false alarms", "found", "accuracy"],
             healthy,
+        ),
+        Table(
+            f"Held-out networks: alarms in {options.seeds} runs of each",
+            ["network", "label", "alarms", "found"],
+            list(held_out_rows(options.seeds)),
         ),
     ]
     if not options.no_pretrained:

@@ -71,3 +71,33 @@ def test_a_refusal_changes_nothing():
     assert torch.equal(model[0].weight, before)
     with pytest.raises(ValueError, match="Give it a batch"):
         nonlin.init_(Mixed())
+
+
+class Sine(nn.Module):
+    def forward(self, x):
+        return torch.sin(30 * x)
+
+
+class InlineSines(nn.Sequential):
+    def forward(self, x):
+        return self[4](torch.sin(30 * self[2](torch.sin(30 * self[0](x)))))
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, InlineSines])
+def test_a_sine_network_gets_sirens_weights(kind):
+    model = nonlin.init_(
+        kind(nn.Linear(2, 500), Sine(), nn.Linear(500, 200), Sine(), nn.Linear(200, 1))
+    )
+    bounds = [1 / 2, (6 / 500) ** 0.5 / 30]
+    found = [model[index].weight.std().item() * 3**0.5 for index in (0, 2)]
+    assert found == pytest.approx(bounds, rel=0.06)
+
+
+def test_a_forward_that_takes_a_derivative():
+    class Forces(nn.Sequential):
+        def forward(self, x):
+            return torch.autograd.grad(super().forward(x).sum(), x, create_graph=True)[0]
+
+    model = nonlin.init_(Forces(nn.Linear(50, 200), nn.Tanh(), nn.Linear(200, 1)))
+    assert gain_of(model[0]) == pytest.approx(1.5925, rel=0.03)
+    assert nonlin.diagnose(model, torch.randn(64, 50, requires_grad=True)).verdict == "healthy"

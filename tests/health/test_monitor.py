@@ -69,7 +69,7 @@ def test_scalars_reach_tensorboard(tmp_path):
         train(model, 7)
         torch.save(copy.deepcopy(model), io.BytesIO())
     events = EventAccumulator(str(tmp_path)).Reload().Scalars("gradient_norm/1")
-    assert [event.step for event in events] == [0, 3, 6]
+    assert [event.step for event in events] == [0, 1, 2, 3, 6]
     assert events[-1].value == pytest.approx(monitor.report().layers[0].gradient_norm)
 
 
@@ -121,7 +121,8 @@ def test_a_compiled_model(inner):
     compiled = torch.compile(model, backend=lambda graph, _: lambda *x: runs.append(1) or graph(*x))
     with nonlin.monitor(model if inner else compiled, every=3) as monitor:
         train(compiled, 6)
-    assert len(runs) == 4  # All but the two checked steps ran as one graph.
+    # All but the checked steps ran as one graph. Inside compiled code, two checks become one.
+    assert len(runs) == (4 if inner else 2)
     (layer,) = monitor.report().layers
     assert (monitor.steps, layer.samples) == (6, 64) and layer.gradient_norm > 0
 
@@ -137,3 +138,44 @@ def test_the_figures_cover_all_ranks(tmp_path):
     assert reports[0] == reports[1]
     # Each rank alone has three quarters of its units silent.
     assert [reports[0][name] for name in ("samples", "silent", "firing_rate")] == [80, 0.5, 0.25]
+
+
+def test_early_steps_are_checked_more_often_and_the_page_plots_them():
+    model, steps = network(), set()
+    with nonlin.monitor(model, 20, lambda name, value, step: steps.add(step)) as monitor:
+        train(model, 45)
+    assert sorted(steps) == [0, 1, 2, 4, 8, 16, 20, 40]
+    report = monitor.report()
+    assert report.step == report.to_dict()["step"] == 40 and "step 40" in str(report)
+    assert [step for step, _ in report.history["dead"]["1"]] == sorted(steps)
+    assert "Figures over time" in report.to_html()
+
+
+@pytest.mark.parametrize("steps", [12, 18])
+def test_nan_between_the_checks_is_found_at_the_next_or_on_exit(steps):
+    model = network()
+    with pytest.warns(HealthWarning, match="since step 10"), nonlin.monitor(model) as monitor:
+        for step in range(steps):
+            model(torch.randn(64, 8) * (torch.nan if step == 10 else 1)).sum().backward()
+    assert monitor.report().verdict == "error"
+
+
+def test_weights_that_the_last_step_has_ruined():
+    model = network()
+    with pytest.warns(HealthWarning, match="3.weight"), nonlin.monitor(model) as monitor:
+        train(model, 6)
+        model[3].weight.data[0, 0] = torch.nan
+    assert monitor.report().verdict == "error"
+
+
+def test_without_a_step_it_says_so():
+    with nonlin.monitor(network()) as monitor:
+        text = str(monitor.report())
+    assert "has not run yet" in text and "LSTM" not in text
+
+
+def test_a_gradient_that_is_cut_off():
+    model = network()
+    model[2].register_forward_hook(lambda module, args, output: output.detach())
+    with pytest.warns(HealthWarning, match="no_gradient at layer 0"), nonlin.monitor(model):
+        train(model, 2)

@@ -44,6 +44,12 @@ class Calling(nn.Module):
         (lambda x: torch.sigmoid(input=x), "sigmoid", "sigmoid"),
         (lambda x: x.clamp(min=0), "clamp", "relu"),
         (lambda x: torch.sin(30 * x), "sin", "sin(x)"),
+        (lambda x: x * torch.sigmoid(x), "silu", "silu"),
+        (lambda x: x.mul_(x.sigmoid()), "silu", "silu"),
+        (lambda x: x * F.softplus(x).tanh(), "mish", "mish"),
+        (lambda x: F.relu(x, inplace=True).square(), "relu2", "relu2"),
+        (lambda x: F.dropout(0.5 * x * (1 + torch.erf(x / 2**0.5)), 0.0), "gelu", "gelu"),
+        (lambda x: torch.where(x > 0, x, x.exp() - 1).flatten(1), "elu", "elu"),
         (nonlin.mish, "mish", "mish"),
         (lambda x: nonlin.elu(x.double()), "elu", "elu"),
         (lambda x: nonlin.swiglu(x, layout="first"), "silu", "silu"),
@@ -65,6 +71,51 @@ def test_every_way_of_writing_one(function, name, activation):
 def test_what_is_no_activation(function):
     report = nonlin.diagnose(Calling(function), [torch.randn(64, 8)])
     assert (report.layers, report.verdict) == ([], "not enough data")
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_formula_written_inline_has_the_figures_of_its_module(inplace):
+    inline = Calling(lambda x: x.mul_(x.sigmoid()) if inplace else x * x.sigmoid())
+    x = torch.randn(64, 8)
+    found, expected = (
+        nonlin.diagnose(each, [x]).layers[0].to_dict() | {"name": "", "module": ""}
+        for each in (inline, Calling(nn.SiLU(), inline.first))
+    )
+    assert found == expected
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {"proj_size": 3, "bias": False}),
+        (nn.LSTM, {"bidirectional": True, "batch_first": True}),
+        (nn.GRU, {"bidirectional": True}),
+        (nn.RNN, {"nonlinearity": "relu"}),
+    ],
+)
+def test_the_gates_of_a_recurrent_layer_get_torchs_hidden_states(kind, options, packed):
+    class Twice(nn.Module):
+        """Its upper layer computes what the second layer of `both` does, from torch's states."""
+
+        def __init__(self):
+            super().__init__()
+            self.both, self.lower = kind(4, 5, 2, **options), kind(4, 5, **options)
+            self.upper = kind(self.both.weight_ih_l1.shape[1], 5, **options)
+            for name, weight in self.both.named_parameters():
+                setattr(self.upper if "l1" in name else self.lower, name.replace("1", "0"), weight)
+
+        def forward(self, x):
+            if packed:
+                x = nn.utils.rnn.pack_padded_sequence(x, [8, 8, 7, 5, 4, 4, 3, 2])
+            return self.both(x)[1], self.upper(self.lower(x)[0])[1]
+
+    layers = {each.name: each for each in nonlin.diagnose(Twice(), torch.randn(8, 8, 4)).layers}
+    second = [name for name in layers if "_l1" in name]
+    assert second and layers[second[0]].samples == (41 if packed else 64)
+    for name in second:
+        expected = layers[name.replace("both", "upper").replace("_l1", "_l0")]
+        assert layers[name].input_std == pytest.approx(expected.input_std, rel=1e-4)
 
 
 def test_a_shared_module_is_a_site_for_each_call():

@@ -11,6 +11,7 @@ from nonlin.formula.formula import X
 from nonlin.formula.graph import Node
 from nonlin.ops import uses_kernel
 from nonlin.ops.dtypes import dtype_in_torch
+from nonlin.ops.observing import is_observed
 from nonlin.ops.rowwise import INCOMING, RowOperation, prepare_rowwise, row_max, row_sum
 from nonlin.ops.shortcuts import Ready, Shortcuts, finished
 
@@ -36,7 +37,9 @@ def _along(
         raise TypeError("Say along which dimension to normalise, as in dim=-1, and not dim=None.")
     if dtype is not None and dtype != torch.float32:  # A kernel widens to float32 as it reads.
         input = input.to(dtype)
-    if not uses_kernel(input) or not input.ndim or input.size(dim) < 2 or input.stride(dim) != 1:
+    if is_observed() or not uses_kernel(input):  # An observer knows torch's.
+        return in_torch(input, dim, dtype)
+    if not input.ndim or input.size(dim) < 2 or input.stride(dim) != 1:
         return in_torch(input, dim, dtype)
     dtype = dtype or dtype_in_torch(in_torch, [input])
     if dim in (-1, input.ndim - 1):

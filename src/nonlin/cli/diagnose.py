@@ -79,7 +79,7 @@ def diagnose(
         with blaming_the_model(f"cannot run {workload.name}"):
             report = health.diagnose(workload.model, feed, thresholds=limits, max_batches=batches)
     emit(replace(report, notes=[*report.notes, *notes], name=workload.name), json, html)
-    passing = ("healthy", "warning") if fail_on is Level.error else ("healthy",)
+    passing = ["healthy", "partly checked", *["warning"] * (fail_on is Level.error)]
     if fail_on is not None and report.verdict not in passing:
         raise typer.Exit(SICK)
 

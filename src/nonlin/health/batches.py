@@ -42,7 +42,7 @@ def each_batch(batches: object) -> Iterator[Any]:
     return iter(batches)
 
 
-def split(batch: object, model: nn.Module) -> tuple[Inputs, tuple[Any, ...]]:
+def split(batch: object, model: nn.Module, loss: Any = None) -> tuple[Inputs, tuple[Any, ...]]:
     """The model's arguments, and the targets. Tensors are copied to the model's device."""
     weight = next(model.parameters(), None)
     device = None if weight is None else weight.device
@@ -52,7 +52,10 @@ def split(batch: object, model: nn.Module) -> tuple[Inputs, tuple[Any, ...]]:
             value = torch.tensor(value)
             is_real = value.is_floating_point() and weight is not None
             value = value.to(weight.dtype) if is_real else value  # type: ignore[union-attr]
-        return value.detach().to(device, copy=True)
+        # A model may differentiate by its input, or write into it.
+        needs_grad = value.requires_grad and not value.is_inference()
+        copy = value.detach().to(device, copy=True)
+        return copy.requires_grad_().clone() if needs_grad else copy
 
     def copied(values: Any) -> Any:
         return tree_map_only((Tensor, np.ndarray), placed, values)
@@ -69,6 +72,8 @@ def split(batch: object, model: nn.Module) -> tuple[Inputs, tuple[Any, ...]]:
     if len(items) > 1 and isinstance(items[0], Mapping):
         return _from_dict(dict(items[0]), parameters), items[1:]
     count = _count_inputs(items, parameters)
+    if loss is not None and parameters and parameters[0].kind is parameters[0].VAR_POSITIONAL:
+        count = max(count, len(items) - _count_targets(loss))
     return Inputs(items[:count]), items[count:]
 
 
@@ -102,6 +107,15 @@ def _count_inputs(items: tuple[Any, ...], parameters: list[inspect.Parameter]) -
             break
         count += 1
     return count
+
+
+def _count_targets(loss: Any) -> int:
+    """What the loss needs beside the output, and at least one."""
+    try:
+        parameters = signature_of(getattr(loss, "forward", loss)).parameters.values()
+    except ValueError:  # It has no signature.
+        return 1
+    return max(1, sum(e.kind in _POSITIONAL and e.default is e.empty for e in parameters) - 1)
 
 
 def _is_binary(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ import torch
 from nonlin.formula import Formula
 from nonlin.formula.calculus import derivative
 from nonlin.formula.graph import variables
+from nonlin.models.interception import Call
 from nonlin.ops import torch_route
 
 _NEAR = np.linspace(-8, 8, 513)
@@ -23,6 +24,12 @@ class Curve:
 
     formula: Formula
     parameters: Sequence[np.ndarray] = ()
+
+    @classmethod
+    def of(cls, call: Call) -> "Curve":
+        """With the mean of each parameter."""
+        means = [torch.as_tensor(each).detach().float().mean() for each in call.parameters]
+        return cls(call.formula, [each.cpu().numpy() for each in means])
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return self._evaluate(self.formula, x)
@@ -54,6 +61,13 @@ class Shape:
     is_bounded: bool
     # Zero for zero and for very negative inputs. There it is off, which is not saturation.
     is_rectifier: bool
+    # The ω of a curve that swings for ever, as sin(ω x) does, and otherwise zero.
+    frequency: float
+
+    @property
+    def can_saturate(self) -> bool:
+        """A step has no slope to lose."""
+        return self.is_bounded and self.peak_slope > 0
 
     @property
     def squashes(self) -> bool:
@@ -85,4 +99,12 @@ def _shape(formula: Formula, parameters: tuple[float, ...]) -> Shape:
     ends = curve(np.array([0, -1e4, 1e4]))
     is_bounded = bool(np.isfinite(ends).all()) and steepest(_TAIL, -_TAIL) <= 1e-3 * overall
     is_rectifier = bool(abs(ends[0]) + abs(ends[1]) < 1e-9 < abs(ends[2])) and overall > 0
-    return Shape(ends[0], overall if is_bounded else steepest(_NEAR), is_bounded, is_rectifier)
+    far = curve(np.concatenate([_FAR, -_FAR]))
+    swings = not is_bounded and np.isfinite(far).all() and 0 < np.ptp(far) < 100
+    frequency = (
+        2 * overall / float(np.ptp(far))
+        if swings and np.ptp(np.sign(curve.slope(_FAR))) == 2
+        else 0.0
+    )
+    peak_slope = overall if is_bounded else steepest(_NEAR)
+    return Shape(ends[0], peak_slope, is_bounded, is_rectifier, frequency)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nonlin.health.batches import apply_loss, each_batch, split, unwrapped
 from nonlin.health.findings import Thresholds
 from nonlin.health.masks import without_padding
+from nonlin.health.outputs import LOSS
 from nonlin.health.report import Diagnosis
 from nonlin.health.watcher import Watcher
 from nonlin.models.acceleration import require_module
@@ -44,7 +45,6 @@ def diagnose(
         raise ValueError(f"max_batches must be at least 1, but got {max_batches!r}.")
     watcher, root = Watcher(model), unwrapped(model)
     probe = torch.Generator().manual_seed(0)
-    notes: dict[str, None] = {}
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -53,36 +53,37 @@ def diagnose(
         watcher.hooked(root),
     ):
         for batch in itertools.islice(each_batch(batches), max_batches):
-            if note := _run(watcher, root, batch, loss, probe):
-                notes[note] = None
-    return Diagnosis.of(watcher.record, limits, list(notes), type(watcher.model).__name__)
+            _run(watcher, root, batch, loss, probe)
+    return Diagnosis.of(model, watcher.record, limits)
 
 
 def _run(
     watcher: Watcher, root: nn.Module, batch: object, loss: Any, probe: torch.Generator
-) -> str | None:
-    """One forward and backward pass. Returns what stood in the way of the gradient, if anything."""
-    inputs, targets = split(batch, root)
+) -> None:
+    """One forward and backward pass."""
+    inputs, targets = split(batch, root, loss)
     watcher.begin(root, inputs.args, inputs.kwargs)
     output = root(*inputs.args, **inputs.kwargs)
     watcher.end(root, output)
-    own = output.get("loss") if isinstance(output, Mapping) else None
-    ends = list(float_tensors(own if loss is None else apply_loss(loss, output, targets)))
+    value = output.get("loss") if isinstance(output, Mapping) else None
+    if loss is not None:
+        with watcher.in_loss(root):
+            value = apply_loss(loss, output, targets)
+    ends = list(float_tensors(value))
     if ends and watcher.record.non_finite is None and not ends[0].isfinite().all():
-        watcher.record.non_finite = "(the loss)", "arithmetic"
+        watcher.record.non_finite = LOSS, "arithmetic"
     ends = [each for each in ends or float_tensors(output) if each.requires_grad]
-    edges, watcher.edges = watcher.edges, []
-    if not ends or not edges:
-        return None
     directions = [_direction(each, watcher, probe) for each in ends]
     try:
-        # The sites' hooks take the gradients. Those of the weights are never computed.
-        torch.autograd.grad(ends, edges, directions, allow_unused=True)
+        if ends and watcher.gradients.edges:
+            # Hooks take the gradients at the layers' outputs. Those of the weights are not needed.
+            torch.autograd.grad(ends, watcher.gradients.edges, directions, allow_unused=True)
     except RuntimeError as error:
         if "use_reentrant" not in str(error):
             raise
-        return "Gradients were not measured: checkpoint with use_reentrant=False."
-    return None
+        watcher.record.unseen["the gradients"] = "checkpoint with use_reentrant=False to see them"
+    else:
+        watcher.gradients.settle()
 
 
 def _direction(output: Tensor, watcher: Watcher, probe: torch.Generator) -> Tensor:

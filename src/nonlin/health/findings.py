@@ -15,6 +15,13 @@ type Kind = Literal[
     "saturation",
     "vanishing_gradient",
     "collapse",
+    "no_gradient",
+    "output_activation",
+    "huge_logits",
+    "softmax_collapse",
+    "idle_experts",
+    "evaluation_mode",
+    "unused_activation",
 ]
 type Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
@@ -28,7 +35,7 @@ class Finding:
     # The figure that crossed its threshold, and a sentence that gives it.
     value: float
     evidence: str
-    # A line of Python, in which `model` is the model and `x` its input.
+    # A line of Python, in which `model` is the model and `x` its input, or a comment on its code.
     remedy: str
     # Under `monitor`, the first checked step that showed it coming.
     step: int | None = None
@@ -56,12 +63,15 @@ class Thresholds:
     input_scale: float = 20.0
     # With fewer, a site is not judged.
     min_samples: int = 32
+    # A softmax's entropy over that of an even spread, and the share of experts that are not chosen.
+    softmax_entropy: float = 0.1
+    idle_experts: float = 0.5
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if not isinstance(value, int | float) or math.isnan(value) or value < 0:
                 raise ValueError(f"The threshold {name} must be 0 or more, but got {value!r}.")
-        for name in ("dead_units", "saturation"):
+        for name in ("dead_units", "saturation", "softmax_entropy", "idle_experts"):
             if (share := getattr(self, name)) > 1:
                 raise ValueError(f"The threshold {name} is a share from 0 to 1, but got {share}.")
 

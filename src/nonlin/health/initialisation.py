@@ -11,11 +11,10 @@ from nonlin.formula import Formula
 from nonlin.health.batches import each_batch, split, unwrapped
 from nonlin.health.curve import Curve
 from nonlin.health.gaussian import normal_means
-from nonlin.health.masks import Mask
+from nonlin.health.inline import Found
 from nonlin.health.origins import Weights
-from nonlin.health.walker import Then, Walker
+from nonlin.health.walker import Walker
 from nonlin.models.acceleration import require_module
-from nonlin.models.interception import Call
 from nonlin.models.naming import name_of
 from nonlin.workloads.inputs import Inputs, Sizes, make_inputs
 from nonlin.workloads.preserving import preserved
@@ -29,6 +28,7 @@ def init_(model: nn.Module, inputs: object = None) -> nn.Module:
 
     Each gets normal weights of deviation `gain / √fan_in` and no bias, where the gain is that of
     the activation that follows it, or 1. Layers that end the N residual branches get 1 / √N.
+    Those before a sine get SIREN's weights.
     Frozen weights, embeddings and what is tied to them stay as they are.
 
     The model runs once, to show what follows what. `inputs` is a batch for that, and without one
@@ -36,7 +36,7 @@ def init_(model: nn.Module, inputs: object = None) -> nn.Module:
     """
     require_module(model, "init_")
     root = unwrapped(model)
-    with torch.inference_mode(False), torch.no_grad(), preserved(model):
+    with torch.inference_mode(False), torch.enable_grad(), preserved(model):
         pairing = _Pairing(model.eval())
         with pairing.hooked(root):
             if inputs is None:
@@ -50,7 +50,8 @@ def init_(model: nn.Module, inputs: object = None) -> nn.Module:
         raise ValueError("init_ found no linear or convolutional layer with trainable weights.")
     branches = sum(each.ends_branch for each in layers)
     # Worked out in full first, so that an activation without a gain leaves the model untouched.
-    gains = {layer: _gain(*curve) for layer, curve in pairing.following.items()}
+    first = pairing.origins.layers[0]
+    gains = {each: _gain(curve, each, each is first) for each, curve in pairing.following.items()}
     with torch.no_grad():
         for layer in layers:
             if id(layer.weight) not in done:
@@ -71,7 +72,7 @@ def _draw(layer: Weights, gain: float, resets_scale: bool) -> None:
 class _Pairing(Walker):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.following: dict[Weights, tuple[Formula, tuple[float, ...]]] = {}
+        self.following: dict[Weights, Curve] = {}
 
     def run(self, root: nn.Module, inputs: Inputs) -> None:
         self.following = {}
@@ -81,16 +82,22 @@ class _Pairing(Walker):
         finally:
             self.abandon()
 
-    def visit(self, name: str, module: str, call: Call, mask: Mask | None) -> Then | None:
-        origin = self.origins.get(call.x)
-        if origin and origin.weights:
-            values = tuple(float(torch.as_tensor(each).float().mean()) for each in call.parameters)
-            self.following.setdefault(origin.weights, (call.formula, values))
-        return lambda output: None
+    def visit(self, name: str, found: Found) -> None:
+        if found.origin and found.origin.weights:
+            whole = Curve.of(found.whole)
+            curve = whole if whole.shape.frequency else Curve.of(found.call)
+            self.following.setdefault(found.origin.weights, curve)
+
+
+def _gain(curve: Curve, layer: Weights, is_first: bool) -> float:
+    """A sine's is that of Sitzmann et al. (2020), whose first layer sets the frequencies."""
+    if frequency := curve.shape.frequency:
+        return (3 * layer.fan_in) ** -0.5 if is_first and frequency > 1.5 else 2**0.5 / frequency
+    return _gain_of_formula(curve.formula, tuple(map(float, curve.parameters)))
 
 
 @functools.lru_cache(maxsize=256)
-def _gain(formula: Formula, values: tuple[float, ...]) -> float:
+def _gain_of_formula(formula: Formula, values: tuple[float, ...]) -> float:
     curve = Curve(formula, [torch.tensor(each, device="cpu").numpy() for each in values])
     (mean_square,) = normal_means(lambda z: curve(z)[None] ** 2)
     if not mean_square > 0:
@@ -116,7 +123,7 @@ def _guesses(model: nn.Module) -> Iterator[Inputs]:
     first = next((each for each in model.modules() if isinstance(each, _FIRST_LAYERS)), None)
     if not hasattr(model, "main_input_name"):
         for shape in _sample_shapes(first):
-            yield Inputs((torch.zeros(2, *shape, dtype=dtype),))
+            yield Inputs((torch.zeros(2, *shape, dtype=dtype, requires_grad=True),))
     with suppress(ValueError):
         yield make_inputs(model, Sizes(2, 4)).map(lambda tensor: tensor.to(dtype))
 

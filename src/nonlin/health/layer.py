@@ -94,7 +94,7 @@ def summarise(site: Site, min_samples: int) -> Layer:
         earlier_samples=earlier_samples,
         dead=None if curve.shape.squashes else float(dead.mean()),
         dormant=float((sums["|y|"] <= _DORMANT * sums["|y|"].mean()).mean()),
-        saturation=sums["saturated"] / values if curve.shape.is_bounded else None,
+        saturation=sums["saturated"] / values if curve.shape.can_saturate else None,
         output_rms=output_rms,
         spread=spread,
         gradient_norm=math.sqrt(sums["gradient"] / sums["gradients"])

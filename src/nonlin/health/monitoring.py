@@ -1,5 +1,6 @@
 """`monitor`: the diagnosis from inside a training loop."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -9,13 +10,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, distributed, nn
 
+from nonlin.health import remedies
 from nonlin.health.findings import Finding, Thresholds
+from nonlin.health.record import Record
 from nonlin.health.report import NOT_ENOUGH_DATA, Diagnosis
 from nonlin.health.walker import Hook
-from nonlin.health.watcher import Record, Watcher
+from nonlin.health.watcher import Watcher, is_broken
 from nonlin.models.acceleration import require_module
 from nonlin.ops.observing import after_backward
-from nonlin.workloads.runner import float_tensors
+from nonlin.workloads.runner import float_tensors, loss_of
 
 # Gets a name, a value and the step, as TensorBoard's `add_scalar` does.
 type Log = Callable[[str, float, int], object]
@@ -27,6 +30,8 @@ _SCALARS = (
 )
 # Units have begun to die when their share is this far above the lowest that it has been.
 _RISE = 0.1
+# Beyond this many points, a line of the history keeps every other one.
+_MOST_POINTS = 256
 
 
 class HealthWarning(UserWarning):
@@ -47,7 +52,11 @@ class Monitor:
         self.dying_since: dict[str, int] = {}
         self._every, self._log, self._limits, self._all_ranks = every, log, limits, all_ranks
         self._watcher = Watcher(model)
-        self._report = Diagnosis.of(Record(), limits, ["No step has been checked yet."])
+        self._report = Diagnosis.of(model, Record(), limits)
+        self._history: dict[str, dict[str, list[tuple[int, float]]]] = {}
+        # The largest output of each step since the last look. Reading it would wait for a GPU.
+        self._peaks: list[tuple[int, Tensor]] = []
+        self._is_step = False
         self._fewest_dead: dict[str, float] = {}
         self._check: ExitStack | None = None
         self._checked_step = 0
@@ -58,14 +67,23 @@ class Monitor:
         ]
 
     def report(self) -> Diagnosis:
-        """The diagnosis of the latest checked step."""
+        """The diagnosis of the latest checked step, with any NaN or infinity since."""
+        self._look_at_outputs()
         return self._report
 
     def close(self) -> None:
-        """Take the hooks off the model."""
+        """Take the hooks off the model, and look for NaN and infinity a last time."""
         self._end_check()
-        for handle in self._handles:
+        handles, self._handles = self._handles, []
+        for handle in handles:
             handle.remove()
+        if handles and self.steps:
+            self._look_at_outputs()
+            for name, weight in self._watcher.model.named_parameters():
+                if is_broken(weight):
+                    evidence = "After the last step, this weight holds NaN or infinity."
+                    self._add_non_finite(name, evidence, self.steps - 1)
+                    break
 
     def __enter__(self) -> Self:
         return self
@@ -85,8 +103,11 @@ class Monitor:
         if not model.training or not torch.is_grad_enabled() or model is not self._watcher.model:
             return
         step, self.steps = self.steps, self.steps + 1
-        if step % self._every and not self._is_due:
+        self._is_step = True
+        is_early = step < self._every and step.bit_count() == 1
+        if step % self._every and not (is_early or self._is_due):
             return
+        self._look_at_outputs()
         if self._check is not None and not self._is_due:  # No backward came, or none yet.
             self._conclude()
         self._end_check()
@@ -101,24 +122,55 @@ class Monitor:
         self._watcher.begin(model, args, kwargs)
 
     def _after(self, model: nn.Module, args: Any, output: Any) -> None:
-        if not self._is_in_forward:
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self._keep_peak)(output)
             return
+        if not self._is_in_forward:
+            self._keep_peak(output)
+            return
+        self._is_step = False
         self._is_in_forward = False
         if output is None:  # The forward raised an exception.
             self._end_check()
             return
         self._watcher.end(model, output)
-        self._watcher.edges = []
         ends = [each for each in float_tensors(output) if each.grad_fn is not None]
         for each in ends:
             each.register_hook(self._on_backward)
         if not ends:
             self._conclude()
 
+    def _keep_peak(self, output: Any) -> None:
+        is_step, self._is_step = self._is_step, False
+        # Logits that `accelerate` has left uncomputed stay so.
+        for each in (loss_of(output) or list(float_tensors(output)))[:1] if is_step else ():
+            if type(each) is Tensor and each.layout == torch.strided and not each.is_nested:
+                self._peaks.append((self.steps - 1, each.detach().amax()))
+
+    def _look_at_outputs(self) -> None:
+        peaks, self._peaks = self._peaks, []
+        values = torch.stack([peak.float() for _, peak in peaks]).tolist() if peaks else []
+        steps = [
+            step for (step, _), value in zip(peaks, values, strict=True) if not value < math.inf
+        ]
+        if steps:
+            evidence = f"The model's output held NaN or infinity in {len(steps):,} unchecked steps."
+            self._add_non_finite("(the model)", evidence, steps[0])
+
+    def _add_non_finite(self, layer: str, evidence: str, step: int) -> None:
+        if all(each.kind != "non_finite" for each in self._report.findings):
+            finding = Finding("non_finite", layer, "error", math.nan, evidence, remedies.ROLL_BACK)
+            findings = [*self._dated([finding], step), *self._report.findings]
+            self._report = replace(self._report, findings=findings)
+
     def _on_backward(self, gradient: Tensor) -> None:
         if self._check is not None and not (self._is_queued or self._is_due):
             self._is_queued = True
-            after_backward(self._conclude)
+            after_backward(self._after_backward)
+
+    def _after_backward(self) -> None:
+        self._watcher.gradients.settle()
+        self._conclude()
 
     def _end_check(self) -> None:
         if self._check is not None:
@@ -129,19 +181,29 @@ class Monitor:
     def _conclude(self) -> None:
         self._end_check()
         step = self._checked_step
-        report = Diagnosis.of(
-            self._gathered(), self._limits, (), type(self._watcher.model).__name__
-        )
+        report = Diagnosis.of(self._watcher.model, self._gathered(), self._limits)
         # Small batches add up over several checks.
         if report.verdict != NOT_ENOUGH_DATA:
             self._watcher.record = Record()
         self._note_dying(report, step)
-        self._report = replace(report, findings=self._dated(report.findings, step))
+        findings = self._dated(report.findings, step)
+        if all(each.kind != "non_finite" for each in findings):  # One between the checks stands.
+            findings[:0] = [
+                e
+                for e in self._report.findings
+                if e.kind == "non_finite" and (e.step or 0) > (self._report.step or 0)
+            ]
+        for layer in report.layers:
+            for name in _SCALARS:
+                if (value := getattr(layer, name)) is not None:
+                    self._add_point(name, layer.name, step, value)
+        self._report = replace(report, findings=findings, step=step, history=self._history)
+
+    def _add_point(self, name: str, layer: str, step: int, value: float) -> None:
+        points = self._history.setdefault(name, {}).setdefault(layer, [])
+        points[:] = [*points[:: 1 + (len(points) >= _MOST_POINTS)], (step, value)]
         if self._log is not None:
-            for layer in report.layers:
-                for name in _SCALARS:
-                    if (value := getattr(layer, name)) is not None:
-                        self._log(f"{name}/{layer.name}", value, step)
+            self._log(f"{name}/{layer}", value, step)
 
     def _gathered(self) -> Record:
         own = self._watcher.record
@@ -175,7 +237,8 @@ class Monitor:
                 continue
             finding = replace(finding, step=step)
             if finding.kind == "dead_units" and finding.layer in self.dying_since:
-                remedy = f"{finding.remedy}  # and start again at a lower learning rate"
+                is_said = "learning rate" in finding.remedy
+                remedy = finding.remedy if is_said else f"{finding.remedy}; then {remedies.SLOWER}"
                 finding = replace(finding, step=self.dying_since[finding.layer], remedy=remedy)
             dated.append(finding)
             if finding.severity != "info":
@@ -200,7 +263,7 @@ def monitor(
     `HealthWarning`.
 
     Args:
-        every: Check the first step, and then one in this many.
+        every: Check steps 0, 1, 2, 4, 8 and so on, and from this step on one in this many.
         log: Called with each scalar's name, its value and the step, as in `writer.add_scalar`.
         thresholds: Any of the fields of `Thresholds`.
         all_ranks: With a process group, pool the figures. Every rank then needs its monitor.

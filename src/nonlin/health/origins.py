@@ -38,6 +38,14 @@ class Origin(NamedTuple):
     # The roles of the activation site whose output this is.
     roles: set[str] | None = None
 
+    @property
+    def is_layer(self) -> bool:
+        return self.is_direct and self.weights is not None
+
+    def unit_dim(self, x: Tensor) -> int:
+        """Failing a layer to go by, four dimensions or more are taken for an image."""
+        return (self.dim or (1 if x.ndim >= 4 else -1)) % x.ndim
+
 
 class Origins:
     def __init__(self) -> None:
@@ -51,11 +59,10 @@ class Origins:
         entry = self._known.get(id(value))
         return entry[1] if entry is not None and entry[0]() is value else None
 
-    def unit_dim(self, x: Tensor) -> int:
-        """Failing a layer to go by, four dimensions or more are taken for an image."""
-        origin = self.get(x)
-        dim = origin.dim if origin and origin.dim else 1 if x.ndim >= 4 else -1
-        return dim % x.ndim
+    def bend(self, result: Tensor, origin: Origin | None) -> None:
+        """The result is a nonlinear pointwise function of a tensor with this origin."""
+        if origin is not None:
+            self[result] = Origin(origin.dim, origin.units)
 
     def note(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         """Follow one of torch's operations."""

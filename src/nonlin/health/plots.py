@@ -1,7 +1,7 @@
 """The gradient's size by depth, and each layer's inputs over its activation's curve."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,18 @@ from nonlin.health.layer import Layer
 
 _ACROSS, _MOST_PANELS = 4, 64
 _BLUE, _RED, _INK = "#3b78b5", "#c8452f", "#222222"
+
+# For each figure and each layer, the steps with their values.
+type History = Mapping[str, Mapping[str, Sequence[tuple[int, float]]]]
+
+
+def over_time(history: History, findings: Sequence[Finding]) -> list[Figure]:
+    if not any(len(points) > 1 for layers in history.values() for points in layers.values()):
+        return []
+    flagged = {finding.layer for finding in findings if finding.severity != "info"}
+    caption = "A line for each layer, darker with depth. Red marks a finding."
+    size = (10, 2 * math.ceil(len(history) / 3))
+    return [Figure("Figures over time", partial(_draw_history, history, flagged), caption, size)]
 
 
 def figures(layers: Sequence[Layer], findings: Sequence[Finding]) -> list[Figure]:
@@ -45,6 +57,25 @@ def _chosen(layers: Sequence[Layer], flagged: set[str]) -> list[Layer]:
     marked = [index for index, layer in enumerate(finite) if layer.name in flagged][:16]
     spread = np.linspace(0, len(finite) - 1, _MOST_PANELS - len(marked)).round().astype(int)
     return [finite[index] for index in sorted({*marked, *spread})]
+
+
+def _draw_history(history: History, flagged: set[str], figure: Any) -> None:
+    for index, (name, layers) in enumerate(history.items(), 1):
+        axes = figure.add_subplot(math.ceil(len(history) / 3), 3, index)
+        is_size = name in ("input_std", "output_rms", "gradient_norm")
+        for depth, (layer, points) in enumerate(layers.items(), 1):
+            steps, values = np.array(points, dtype=float).T
+            with np.errstate(all="ignore"):
+                values = np.log10(values) if is_size else values
+            colour, alpha = (
+                (_RED, 1) if layer in flagged else (_BLUE, 0.25 + 0.75 * depth / len(layers))
+            )
+            values[~(np.abs(values) < 1e100)] = math.nan
+            axes.plot(steps, values, ".-", color=colour, alpha=alpha, linewidth=1, markersize=3)
+        axes.set_title(f"log₁₀ {name}" if is_size else name, fontsize=9)
+        axes.set_xlabel("step")
+        axes.locator_params(axis="x", integer=True, nbins=4)
+        axes.grid(axis="y")
 
 
 def _draw_gradients(layers: Sequence[Layer], flagged: set[str], figure: Any) -> None:

@@ -8,7 +8,28 @@ from nonlin.activations.registry import get
 from nonlin.health.layer import Layer
 from nonlin.health.propagation import gain, moments, variance_map
 
-INIT = "nonlin.init_(model)"
+INIT = "nonlin.init_(model)  # erases the weights"
+SLOWER = "train at a tenth of the learning rate"
+KEEP = (
+    "optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.1)"
+    "  # keeps the weights: go on at a low learning rate, with decay"
+)
+LEAK = f"nonlin.swap(model, 'relu', 'leaky_relu')  # keeps the weights; then {SLOWER}"
+ROLL_BACK = f"# Go back to a checkpoint from before that step, and {SLOWER}."
+TRAIN = "model.train()"
+RECURRENT = (
+    "[each.reset_parameters() for each in model.modules()"
+    " if isinstance(each, torch.nn.RNNBase | torch.nn.RNNCellBase)]  # erases their weights"
+)
+BALANCE = "# Start the router's weights small and its bias at zero, and add a load-balancing loss."
+SCALE = "# Divide the scores by √(head size), or normalise what they are computed from."
+ASSIGN = "# Keep the result, as in x = relu(x)."
+DETACH_LESS = "# Detach the state between sequences, and not between their steps."
+ONE_CLASS = "# Give the model two outputs, or one with binary_cross_entropy_with_logits."
+CLASS_DIMENSION = "# Pass dim=-1."
+LOGARITHM = "# Use log_softmax in place of softmax."
+LOG_SOFTMAX = "# Use cross_entropy, or apply log_softmax to the output."
+SMALLER_HEAD = "# Scale the last layer's weights down, or normalise its input."
 CLEAN_DATA = "x = torch.nan_to_num(x, nan=0.0, posinf=0.0, neginf=0.0)"
 TRACE = "torch.autograd.set_detect_anomaly(True)  # names the operation in the next backward"
 
@@ -18,12 +39,26 @@ def standardise(mean: float, deviation: float) -> str:
     return f"x = (x {'-' if mean >= 0 else '+'} {abs(mean):.{digits}g}) / {deviation:.3g}"
 
 
+def remove(activation: str, module: str, is_module: bool) -> str:
+    if is_module and module:
+        return f"model.set_submodule({module!r}, torch.nn.Identity())"
+    return f"# Leave out the last {activation} in {module or 'the model'}."
+
+
+def restore_gradient(function: str | None, is_flat: bool) -> str:
+    if function is None:
+        return "# Look for a factor of zero, a mask or a clamp between these layers and the loss."
+    if is_flat:
+        return f"# Leave out {function}, or pass the gradient on: x + (x.{function}() - x).detach()"
+    return f"# Leave out {function}. If these layers are not to learn, call requires_grad_(False)."
+
+
 def fresh_start(trunk: Sequence[Layer], layers: Sequence[Layer]) -> str:
     """New weights, and ReLU where no scale of weights carries the activation to this depth."""
     if not trunk:
         return INIT
     ((name, depth),) = Counter(layer.activation for layer in trunk).most_common(1)
-    if _reaches(name, depth):
+    if trunk[0].site.curve.shape.frequency or _reaches(name, depth):
         return INIT
     return f"{replace(name, 'relu', trunk, layers)}; {INIT}"
 

@@ -1,18 +1,21 @@
 """The report of `diagnose` and `monitor`."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from torch import nn
 
 from nonlin.display import Figure, Report, Table
 from nonlin.health import plots
+from nonlin.health.coverage import unseen_parts
 from nonlin.health.findings import Finding, Thresholds
 from nonlin.health.layer import Layer, has_levelled_off, summarise
+from nonlin.health.record import Record
 from nonlin.health.rules import judge
-from nonlin.health.watcher import Record
 
-NOT_ENOUGH_DATA = "not enough data"
+NOT_ENOUGH_DATA, PARTLY_CHECKED = "not enough data", "partly checked"
 _COLUMNS = (
     *("layer", "activation", "units", "samples", "input mean", "input std", "firing"),
     *("silent", "dead", "dormant", "saturated", "output", "gradient"),
@@ -32,31 +35,53 @@ class Diagnosis(Report):
     notes: Sequence[str] = ()
     # The model's, to stand beside the verdict.
     name: str = ""
+    # For each part that could not be judged, why not.
+    unseen: Mapping[str, str] = field(default_factory=dict)
+    # How many softmaxes and choices of experts were judged.
+    softmaxes: int = 0
+    # Under `monitor`: the step that it describes, and the figures of the checks up to it.
+    step: int | None = None
+    history: plots.History = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(
-        cls, record: Record, limits: Thresholds, notes: Sequence[str] = (), name: str = ""
-    ) -> "Diagnosis":
+    def of(cls, model: nn.Module, record: Record, limits: Thresholds) -> "Diagnosis":
         layers = [summarise(site, limits.min_samples) for site in record.sites.values()]
-        notes = [*notes, *["Padding is left out of every figure."] * record.is_masked]
-        return cls(layers, judge(layers, record, limits), limits, notes, name)
+        notes = ["Padding is left out of every figure."] * record.is_masked
+        if not layers:
+            notes.append("No activation ran." if record.passes else "The model has not run yet.")
+        elif not record.fit:
+            notes.append("No loss of torch's was seen, so the output was not held against one.")
+        few = (
+            f"there is {NOT_ENOUGH_DATA}: a site needs {limits.min_samples} samples or tokens, "
+            "and an image counts as 4"
+        )
+        unseen = unseen_parts(model, record) | {e.name: few for e in layers if not e.enough_data}
+        findings = (
+            judge(model, layers, record, limits) if record.passes or record.non_finite else []
+        )
+        softmaxes = sum(e.sums["rows"] >= limits.min_samples for e in record.softmaxes.values())
+        return cls(layers, findings, limits, notes, type(model).__name__, unseen, softmaxes)
 
     @property
     def verdict(self) -> str:
-        """One of `error`, `warning`, `healthy` and `not enough data`."""
+        """One of `error`, `warning`, `healthy`, `partly checked` and `not enough data`."""
         if self.findings and self.findings[0].severity != "info":
             return self.findings[0].severity
-        judged = sum(layer.enough_data for layer in self.layers)
-        return "healthy" if 2 * judged >= max(len(self.layers), 1) else NOT_ENOUGH_DATA
+        judged = sum(layer.enough_data for layer in self.layers) if self.layers else self.softmaxes
+        if 2 * judged < max(len(self.layers), 1):
+            return NOT_ENOUGH_DATA
+        return PARTLY_CHECKED if self.unseen else "healthy"
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "verdict": self.verdict,
             "name": self.name,
+            "step": self.step,
+            "unseen": dict(self.unseen),
             "findings": [asdict(finding) for finding in self.findings],
             "layers": [layer.to_dict() for layer in self.layers],
             "thresholds": asdict(self.thresholds),
-            "notes": [*self._notes_on_data(), *self._notes_on_silence(), *self.notes],
+            "notes": [*self._notes_on_unseen(), *self._notes_on_silence(), *self.notes],
         }
 
     def tables(self) -> list[Table]:
@@ -67,27 +92,26 @@ class Diagnosis(Report):
         notes = [
             f"{'Then, if it persists' if i else 'Remedy'}: {r}" for i, r in enumerate(remedies)
         ]
-        title = f"Findings: {self.verdict}" + f" ({self.name})" * bool(self.name)
-        findings = Table(title, columns, rows, notes + self._notes_on_data())
+        step = "" if self.step is None else f"step {self.step:,}"
+        subject = ", ".join(filter(None, [self.name, step]))
+        title = f"Findings: {self.verdict}" + f" ({subject})" * bool(subject)
+        notes += () if self.layers else self.notes
+        findings = Table(title, columns, rows, notes + self._notes_on_unseen())
         if not self.layers:
             return [findings]
         notes = [*self._notes_on_silence(), *self.notes]
         return [findings, Table("Activations", _COLUMNS, list(map(_row, self.layers)), notes)]
 
     def figures(self) -> list[Figure]:
-        return plots.figures(self.layers, self.findings)
+        return plots.over_time(self.history, self.findings) + plots.figures(
+            self.layers, self.findings
+        )
 
-    def _notes_on_data(self) -> list[str]:
-        if not self.layers:
-            return [
-                "No activation ran. Those inside nn.LSTM, nn.GRU or TorchScript cannot be seen."
-            ]
-        if not (few := [layer.name for layer in self.layers if not layer.enough_data]):
-            return []
-        return [
-            f"There is {NOT_ENOUGH_DATA} to judge {_listed(few)}: a site needs "
-            f"{self.thresholds.min_samples} samples or tokens, and an image counts as 4."
-        ]
+    def _notes_on_unseen(self) -> list[str]:
+        parts: dict[str, list[str]] = {}
+        for name, reason in self.unseen.items():
+            parts.setdefault(reason, []).append(name)
+        return [f"Not checked: {_listed(names)}; {reason}." for reason, names in parts.items()]
 
     def _notes_on_silence(self) -> list[str]:
         judged = [layer for layer in self.layers if layer.enough_data and layer.dead is not None]

@@ -6,10 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nonlin.health import remedies
+from torch import nn
+
+from nonlin.health import gradients, remedies, softmaxes
 from nonlin.health.findings import SEVERITIES, Finding, Severity, Thresholds
 from nonlin.health.layer import Layer
-from nonlin.health.watcher import Record
+from nonlin.health.progress import has_learned, look_trained, new_norms_in_evaluation
+from nonlin.health.record import Record
 
 _NON_FINITE = {
     "input": "The model's input holds NaN or infinity, and this layer is the first to pass it on.",
@@ -18,12 +21,19 @@ _NON_FINITE = {
 }
 # Beyond these shares a layer has stopped working.
 _ALL_DEAD, _ALL_SATURATED = 0.9, 0.97
+# With an error of one of these kinds, a network computes nothing of use.
+_RUINING = ("non_finite", "dead_units", "collapse")
+# These keep a network from beginning to learn, and are of no account once it has.
+_OVERCOME = ("input_scale", "exploding", "saturation", "vanishing_gradient")
 
 
-def judge(layers: Sequence[Layer], record: Record, limits: Thresholds) -> list[Finding]:
+def judge(
+    model: nn.Module, layers: Sequence[Layer], record: Record, limits: Thresholds
+) -> list[Finding]:
     """The gravest first, and among equals causes before their effects."""
     rules = _Rules(layers, record, limits)
     found = [
+        *rules.unused(),
         *rules.growth(),
         *rules.dead_units(),
         *rules.saturation(),
@@ -33,8 +43,47 @@ def judge(layers: Sequence[Layer], record: Record, limits: Thresholds) -> list[F
     # A wrong scale of input is as grave as what it leads to.
     severity = _severity(any(finding.severity == "error" for finding in found))
     scale = [replace(finding, severity=severity) for finding in rules.input_scale()]
-    found = [*rules.non_finite(), *scale, *found]
+    learned = has_learned(record.fit)
+    found = [*rules.non_finite(), *_evaluation_mode(model, severity), *scale, *found]
+    found += softmaxes.judge(record.softmaxes, limits, bool(learned))
+    # A wrong ending comes before what it leads to, but huge logits have their cause further in.
+    endings = record.findings.values()
+    causes = [each for each in endings if each.kind != "huge_logits"]
+    # A gradient of zero may be the effect of another error, a perfect fit or few samples.
+    is_explained = learned or any(each.severity == "error" for each in (*causes, *found))
+    has_data = not layers or any(each.enough_data for each in layers)
+    stopped = list(gradients.judge(record.flow, has_data and not is_explained))
+    found = [*causes, *stopped, *found, *[each for each in endings if each not in causes]]
+    if found and (learned or look_trained(model.parameters())):
+        is_ruined = any(f.severity == "error" and f.kind in _RUINING for f in found)
+        keeps_weights = not is_ruined if learned is None else learned
+        found = [_after_training(each, layers, keeps_weights, bool(learned)) for each in found]
     return sorted(found, key=lambda finding: -SEVERITIES.index(finding.severity))
+
+
+def _evaluation_mode(model: nn.Module, severity: Severity) -> Iterator[Finding]:
+    if norms := new_norms_in_evaluation(model):
+        evidence = (
+            "This BatchNorm is in evaluation mode, but has never gathered statistics, so it does "
+            "not normalise."
+        )
+        yield Finding("evaluation_mode", norms[0], severity, len(norms), evidence, remedies.TRAIN)
+
+
+def _after_training(
+    finding: Finding, layers: Sequence[Layer], keeps_weights: bool, has_learned: bool
+) -> Finding:
+    """What training has done calls for a lower learning rate, and what it has gained is kept."""
+    if has_learned and finding.kind in _OVERCOME and finding.severity != "info":
+        evidence = f"{finding.evidence} The network has learned all the same."
+        finding = replace(finding, severity="info", evidence=evidence)
+    if "# erases" not in finding.remedy:
+        return finding
+    if not keeps_weights:
+        return replace(finding, remedy=f"{finding.remedy}; then {remedies.SLOWER}")
+    is_relu = any(each.name == finding.layer and each.activation == "relu" for each in layers)
+    leaks = finding.kind == "dead_units" and is_relu
+    return replace(finding, remedy=remedies.LEAK if leaks else remedies.KEEP)
 
 
 class _Rules:
@@ -52,7 +101,8 @@ class _Rules:
         return remedies.fresh_start(inner, self.all)
 
     def non_finite(self) -> Iterator[Finding]:
-        broken = [each for each in self.all if each.site.sums["non-finite gradients"]]
+        flow = self.record.flow
+        broken = [each.name for each in self.all if each.site.sums["non-finite gradients"]]
         if self.record.non_finite is not None:
             layer, cause = self.record.non_finite
             overflows = any(each.input_rms > 1e15 for each in self.layers)
@@ -60,11 +110,17 @@ class _Rules:
             remedy = remedies.CLEAN_DATA if cause == "input" else remedy
             layer = layer or "(the model)"
             yield Finding("non_finite", layer, "error", math.nan, _NON_FINITE[cause], remedy)
-        elif broken:
-            evidence = "In backward, NaN or infinity first reaches this activation."
-            yield Finding(
-                "non_finite", broken[-1].name, "error", math.nan, evidence, remedies.TRACE
-            )
+        elif (first := broken[-1] if broken else flow.non_finite) and not flow.has_float16:
+            evidence = "In backward, NaN or infinity first reaches this layer."
+            yield Finding("non_finite", first, "error", math.nan, evidence, remedies.TRACE)
+
+    def unused(self) -> Iterator[Finding]:
+        for each in self.all:
+            if "unused" in each.site.roles and each.gradient_norm is None:
+                evidence = "Its result is never used, so the next layer gets its input."
+                yield Finding(
+                    "unused_activation", each.name, "warning", math.nan, evidence, remedies.ASSIGN
+                )
 
     def input_scale(self) -> Iterator[Finding]:
         if not self.layers or self.layers[0] is not self.all[0]:
@@ -122,13 +178,34 @@ class _Rules:
             is_total = each.saturation > _ALL_SATURATED
             is_head = len(self.all) > 2 and bounded == [self.all[-1]]
             severity = _severity(is_total)
-            if "inner" not in each.site.roles and len(self.all) > 1 and not is_total:
+            if "recurrent" in each.site.roles:
+                if self._is_stuck(each):
+                    yield Finding(
+                        "saturation",
+                        each.name,
+                        severity,
+                        each.saturation,
+                        evidence,
+                        remedies.RECURRENT,
+                    )
+                    continue
+                severity, evidence = "info", f"{evidence} A gate that holds its state does that."
+            elif "inner" not in each.site.roles and len(self.all) > 1 and not is_total:
                 severity, evidence = "info", f"{evidence} A confident output does that."
             elif ("gate" in each.site.roles or is_head) and not is_total:
                 severity, evidence = "info", f"{evidence} A trained gate or head often does that."
             elif "inner" not in each.site.roles:
                 severity = "warning"
             yield Finding("saturation", each.name, severity, each.saturation, evidence, self.remedy)
+
+    def _is_stuck(self, gate: Layer) -> bool:
+        """One of a recurrent layer's gates may be saturated, if the others work or it remembers."""
+        shares = [
+            e.saturation for e in self.all if e.module == gate.module and e.saturation is not None
+        ]
+        remembers = gate.input_mean > 0 and gate.activation == "sigmoid"
+        is_shut = (gate.saturation or 0) > _ALL_DEAD and not remembers
+        return is_shut or sum(shares) / len(shares) > self.limits.saturation
 
     def gradient(self) -> Iterator[Finding]:
         # An exact zero is a branch that starts switched off, or the effect of a dead layer.

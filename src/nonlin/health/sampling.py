@@ -38,9 +38,9 @@ def take(x: Tensor, parameters: Sequence[Any], dim: int, keep: Tensor | None) ->
     def rows(tensor: Tensor) -> Tensor:
         if is_image:
             flat = tensor.flatten(2)
-            chosen = _spread(_spread(flat, 2, _POSITIONS), 0, _rows_of(_POSITIONS * x.shape[1]))
+            chosen = spread(spread(flat, 2, _POSITIONS), 0, _rows_of(_POSITIONS * x.shape[1]))
             return chosen.transpose(1, 2)
-        return _spread(tensor, 0, _rows_of(x.shape[dim]))[:, None]
+        return spread(tensor, 0, _rows_of(x.shape[dim]))[:, None]
 
     def arranged(tensor: Tensor) -> Tensor:
         if is_image:
@@ -67,7 +67,7 @@ def _rows_of(width: int) -> int:
     return max(_LEAST_ROWS, SAMPLE_ELEMENTS // width)
 
 
-def _spread(tensor: Tensor, dim: int, most: int) -> Tensor:
+def spread(tensor: Tensor, dim: int, most: int) -> Tensor:
     length = tensor.shape[dim]
     if length <= most:
         return tensor

@@ -26,7 +26,8 @@ class Site:
     formula: Formula
     units: int
     # Any of "gate": its output multiplies other data; "normalised": a norm comes before it;
-    # "inner": a layer with weights comes after it.
+    # "inner": a layer with weights comes after it; "recurrent": it is inside such a layer;
+    # "unused": no call has taken its output.
     roles: set[str] = field(default_factory=set)
     sums: dict[str, Any] = field(default_factory=Counter)
     # Each unit's largest input and, with the count of samples then, what it was at each doubling.
@@ -68,7 +69,7 @@ class Site:
         if math.isfinite(norm):
             self.sums["gradients"] += 1
             self.sums["gradient"] += norm * norm
-        elif gradient.dtype != torch.float16:  # Loss scaling overflows now and then, by design.
+        else:
             self.sums["non-finite gradients"] += 1
 
     def fold(self) -> None:

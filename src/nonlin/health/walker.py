@@ -4,24 +4,24 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nonlin.formula import Capture, capture
 from nonlin.health.curve import is_linear
-from nonlin.health.masks import Mask, mask_within
+from nonlin.health.inline import Found, InlineFormulas, Place, is_torchs_activation
+from nonlin.health.masks import mask_within
 from nonlin.health.origins import Origin, Origins
+from nonlin.models.effects import METADATA
 from nonlin.models.entry import observed
 from nonlin.models.interception import AMBIGUOUS, Call, Interceptor, is_signal
+from nonlin.models.mode import tensors_in
 from nonlin.models.naming import name_of
-from nonlin.models.sandbox import trace_copy
 from nonlin.ops.observing import is_observed
+from nonlin.workloads.runner import float_tensors
 
-# Gets the activation's output, and gives the set in which to note the site's roles.
-type Then = Callable[[Tensor], set[str] | None]
+_WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__setitem__"}
 
 
 class Hook:
@@ -39,7 +39,7 @@ class Hook:
 
 
 class Walker(Interceptor):
-    """Calls `visit` before each activation, between `begin` and `end` of a `hooked` model."""
+    """Calls `visit` for each activation, between `begin` and `end` of a `hooked` model."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -48,18 +48,34 @@ class Walker(Interceptor):
         self.model = model
         self.paths = {module: path for path, module in model.named_modules()}
         self.origins = Origins()
-        self._is_formula: dict[type, bool] = {}
-        self._formulas: dict[nn.Module, Capture] = {}
+        self._inline = InlineFormulas(self.origins, self._arrive)
         self._visits: Counter[str] = Counter()
-        # The running modules, each with its mask and, if it is an activation, what follows.
-        self._running: list[tuple[nn.Module, Mask | None, Callable[[Any], None] | None]] = []
+        # The running modules and, for each that may be an activation, where its formula starts.
+        self._running: list[tuple[Place, object]] = []
         self._pass: ExitStack | None = None
 
-    def visit(self, name: str, module: str, call: Call, mask: Mask | None) -> Then | None:
+    def visit(self, name: str, found: Found) -> set[str] | None:
+        """Gives the set in which to note the site's roles."""
         raise NotImplementedError
+
+    def ran(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """One of torch's functions has run, other than the known activations."""
 
     def returned(self, module: nn.Module, output: object) -> None:
         """A module's forward has ended."""
+
+    @property
+    def place(self) -> Place:
+        return self._running[-1][0]
+
+    def name_here(self, function: str, place: Place | None = None, is_module: bool = False) -> str:
+        """The name of a site, which counts as one more visit."""
+        module = (place or self.place).module
+        name = path = self.paths[module]
+        if not path or not (is_module or is_torchs_activation(module)):
+            name = f"{path}:{function}".removeprefix(":")
+        self._visits[name] += 1
+        return name if self._visits[name] == 1 else f"{name}#{self._visits[name]}"
 
     @contextmanager
     def hooked(self, root: nn.Module) -> Iterator[None]:
@@ -79,108 +95,118 @@ class Walker(Interceptor):
     def begin(self, root: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.abandon()
         self.origins, self._visits = Origins(), Counter()
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Tensor):
-                self.origins[value] = Origin()
-        self._pass = ExitStack()
-        self._pass.enter_context(self.listening())
+        for value in tensors_in([*args, *kwargs.values()]):
+            self.origins[value] = Origin()
+        self._listen()
         self._enter(root, args, kwargs)
 
     def end(self, root: nn.Module, output: object) -> None:
         self._leave(root, (), output)
+        self._end_formulas(output)
         self.abandon()
+
+    @contextmanager
+    def going_on(self, root: nn.Module) -> Iterator[None]:
+        """After `end`, follow what is done with the output."""
+        self._listen()
+        self._running.append((Place(root, None), None))
+        try:
+            yield
+        finally:
+            self.abandon()
 
     def abandon(self) -> None:
         if self._pass is not None:
             self._pass.close()
         self._pass, self._running, self.deaf = None, [], 0
+        self._inline = InlineFormulas(self.origins, self._arrive)
 
-    def operation(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        self.origins.note(name, args, kwargs, result)
+    def operation(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in METADATA or not self._running:
+            return func(*args, **kwargs)
+        inline, trace = self._inline, self._inline.following(func, args, kwargs, self.place)
+        if trace is None:
+            for each in tensors_in([*args, *kwargs.values()]):
+                inline.end(each, name)
+        if args and isinstance(args[0], Tensor) and _writes(func):
+            inline.before_write(args[0])
+            inline.forget(args[0])
+        result = func(*args, **kwargs)
+        for each in tensors_in([result]):
+            if trace is not None and trace.steps:
+                self.origins.bend(each, trace.source.origin)
+            else:
+                self.origins.note(name, args, kwargs, each)
+            if trace is not None:
+                inline[each] = trace
+        self.ran(name, func, args, kwargs, result)
+        return result
 
     def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
-        origin = self.origins.get(call.x)
-        if call.function in AMBIGUOUS and not (origin and origin.is_direct and origin.weights):
+        if is_linear(call.formula) or not self._running:
             return run()
-        module, mask, _ = self._running[-1]
-        path = self.paths[module]
-        name = path
-        if not path or module._modules or type(module).__module__ != nn.ReLU.__module__:
-            name = f"{path}:{call.function or name_of(call.formula)}".removeprefix(":")
-        finish = self._arrive(name, path, call, mask)
-        output = run()
-        finish(output)
+        origin = self.origins.get(call.x)
+        is_known = call.function not in AMBIGUOUS or bool(origin and origin.is_layer)
+        output = self._inline.activation(call, self.place, run, is_known)
+        if call.up is None:
+            self.origins.bend(output, origin)
         return output
 
-    def _arrive(self, name: str, path: str, call: Call, mask: Mask | None) -> Callable[[Any], None]:
-        origin = self.origins.get(call.x) or Origin()
-        then = None
+    def _listen(self) -> None:
+        self._inline = InlineFormulas(self.origins, self._arrive)
+        self._pass = ExitStack()
+        self._pass.enter_context(self.listening())
+
+    def _end_formulas(self, output: object) -> None:
+        self.deaf += 1
+        for each in float_tensors(output):
+            self._inline.end(each, "output")
+        self._inline.end_all()
+        self.deaf -= 1
+
+    def _arrive(self, found: Found) -> None:
+        call, origin = found.call, found.origin or Origin()
         if call.x.numel() and not call.x.is_meta and not is_linear(call.formula):
-            self._visits[name] += 1
-            visits = self._visits[name]
-            then = self.visit(name if visits == 1 else f"{name}#{visits}", path, call, mask)
-
-        def finish(output: Any) -> None:
-            if isinstance(output, Tensor):
-                roles = then(output) if then else None
-                self.origins[output] = (
-                    Origin(origin.dim, origin.units, roles=roles) if then else origin
-                )
-
-        return finish
+            function = call.function or name_of(call.formula)
+            roles = self.visit(self.name_here(function, found.place, found.is_module), found)
+            for each in (found.output, found.result):
+                self.origins[each] = Origin(origin.dim, origin.units, roles=roles)
 
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if self.deaf or self._pass is None or not is_observed() or module not in self.paths:
             return
         self.deaf += 1
-        finish = None
         try:
-            mask = mask_within(
-                module, args, kwargs, self._running[-1][1] if self._running else None
-            )
-            if len(args) == 1 and not kwargs and (call := self._as_call(module, args[0])):
-                path = self.paths[module]
-                finish = self._arrive(path or name_of(call.formula), path, call, mask)
-            self._running.append((module, mask, finish))
+            mask = mask_within(module, args, kwargs, self.place.mask if self._running else None)
+            source = None
+            if len(args) == 1 and not kwargs and is_signal(args[0]) and _may_be_formula(module):
+                self._inline.end(args[0], "output")
+                self._inline.forget(args[0])
+                source = self._inline.source_of(args[0])
+            self._running.append((Place(module, mask), source))
         finally:
-            self.deaf -= finish is None  # The inside of an activation stays unseen.
+            self.deaf -= 1
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not self._running or self._running[-1][0] is not module or not is_observed():
+        if not self._running or self.place.module is not module or not is_observed():
             return
-        *_, finish = self._running.pop()
-        self.deaf += finish is None
+        self.deaf += 1
         try:
-            if finish is not None:
-                finish(output)
+            place, source = self._running.pop()
+            if source is not None:
+                self._inline.end_module(source, output, place)
             self.returned(module, output)
         finally:
             self.deaf -= 1
 
-    def _as_call(self, module: nn.Module, x: Any) -> Call | None:
-        """What the module is about to do, if it is a formula of its input."""
-        cls = type(module)
-        if self._is_formula.get(cls) is False or not is_signal(x):
-            return None
-        try:
-            if cls not in self._is_formula:
-                self._is_formula[cls] = False
-                _try_out(module, x)
-                self._is_formula[cls] = True
-            found = self._formulas.get(module)
-            if found is None or found.tensors:
-                if module._modules:  # Its parts may be anything, so it needs a trial of its own.
-                    _try_out(module, x)
-                found = self._formulas[module] = capture(partial(cls.forward, module), like=x)
-            for tensor in found.tensors:
-                tensor.expand_as(x)
-        except Exception:  # Someone else's code ran on a traced value: it may raise anything.
-            return None
-        return Call(found.formula, x, found.tensors, found.inplace)
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def _try_out(module: nn.Module, x: Tensor) -> None:
-    """Raise unless the module can be traced without harm. torch's own are seen by their calls."""
+def _may_be_formula(module: nn.Module) -> bool:
+    """torch's own modules are seen by their calls, which may be part of a larger formula."""
     if type(module).__module__.startswith("torch.nn."):
-        raise TypeError
-    trace_copy(module, x, module.training)
+        return False
+    return all(each.numel() in (1, *each.shape) for each in module.parameters())

@@ -1,56 +1,58 @@
-"""Gathering the statistics of every activation site, over any number of forward passes."""
+"""Gathering the statistics of every site, over any number of forward and backward passes."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
-from nonlin.health import sampling
+from nonlin.health import recurrent, remedies, sampling
+from nonlin.health.curve import Curve
+from nonlin.health.gradients import Gradients
+from nonlin.health.inline import Found, is_torchs_activation
 from nonlin.health.masks import Mask
+from nonlin.health.origins import Origin
+from nonlin.health.outputs import LOSS, Ending, Outputs
+from nonlin.health.record import Record
 from nonlin.health.site import Site
-from nonlin.health.walker import Then, Walker
+from nonlin.health.softmaxes import Softmax, attention_weights
+from nonlin.health.walker import Walker
 from nonlin.models.interception import Call, is_signal
+from nonlin.models.naming import name_of
 from nonlin.workloads.runner import float_tensors
 
-
-@dataclass
-class Record:
-    """All that has been seen."""
-
-    sites: dict[tuple[str, int], Site] = field(default_factory=dict)
-    # The count, sum and sum of squares of the model's first floating-point input.
-    data: Counter[str] = field(default_factory=Counter)
-    # The first module that gave NaN or infinity, and the cause: "input", "weights" or "arithmetic".
-    non_finite: tuple[str, str] | None = None
-    is_masked: bool = False
-
-    def merge(self, other: "Record") -> None:
-        for key, site in other.sites.items():
-            if self.sites.setdefault(key, site) is not site:
-                self.sites[key].merge(site)
-        self.data.update(other.data)
-        self.non_finite = self.non_finite or other.non_finite
+_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+_CHOICES = ("topk", "argmax", "max")
+_MOST_EXPERTS = 512
 
 
 class Watcher(Walker):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.record = Record()
-        # Of the latest pass: where a gradient is wanted, and the mask of its last tokens.
-        self.edges: list[GradientEdge] = []
+        self._start_pass()
+
+    def _start_pass(self) -> None:
+        self.gradients = Gradients(self.model, self.record.flow)
+        self._outputs = Outputs(self.record.findings, self.record.fit)
+        # The mask of the last tokens.
         self.mask: Mask | None = None
+        # Each site and choice, with the number of layers that ran before it.
         self._passed: list[tuple[Site, int]] = []
+        self._choices: list[tuple[tuple[str, int], Softmax, int]] = []
+        # For each recurrent cell and each of its steps, whether its state had a history.
+        self._attached: dict[str, list[bool]] = {}
         self._suspect: tuple[str, str] | None = None
-        self._has_bad_input = False
+        self._has_bad_input = self._in_loss = False
 
     def begin(self, root: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self.edges, self.mask, self._passed, self._suspect = [], None, [], None
+        self._start_pass()
         inputs = [each.detach() for each in (*args, *kwargs.values()) if is_signal(each)]
-        self._has_bad_input = any(_is_broken(each) for each in inputs)
+        self._has_bad_input = any(is_broken(each) for each in inputs)
         if inputs and inputs[0].numel():
             data = inputs[0].flatten()[:: 1 + 2 * (inputs[0].numel() // 2**16)].cpu().double()
             self.record.data.update(
@@ -60,31 +62,103 @@ class Watcher(Walker):
 
     def end(self, root: nn.Module, output: object) -> None:
         super().end(root, output)
+        record, layers = self.record, len(self.origins.layers)
+        record.passes += 1
+        record.ran |= {self.paths[module] for module in self._users_of_weights()}
         for site, layers_before in self._passed:
-            if layers_before < len(self.origins.layers):
+            if layers_before < layers:
                 site.roles.add("inner")
+        for each in float_tensors(output):
+            self._outputs.predicts(each)
+        for key, softmax, layers_before in self._choices:
+            # What is chosen at the very end is a prediction, and no expert.
+            is_inner = layers_before < layers or not softmax.chooses
+            if is_inner and key[0] not in self._outputs.predicting:
+                record.add_softmax(key, softmax)
+        for cell, steps in self._attached.items():
+            if len(steps) > 2 and not any(steps) and cell in record.flow.ran:
+                record.findings.setdefault(cell, recurrent.detached(cell, len(steps)))
         # A module may well make an infinity for a mask. It counts if it reaches what matters.
-        if self._suspect is not None and self.record.non_finite is None:
+        if self._suspect is not None and record.non_finite is None:
             peaks = [torch.from_numpy(site.peak) for site, _ in self._passed]
-            if any(map(_is_broken, [*peaks, *float_tensors(output)])):
-                self.record.non_finite = self._suspect
+            if any(map(is_broken, [*peaks, *float_tensors(output)])):
+                record.non_finite = self._suspect
+
+    @contextmanager
+    def in_loss(self, root: nn.Module) -> Iterator[None]:
+        self._in_loss = True
+        with self.going_on(root):
+            yield
 
     def returned(self, module: nn.Module, output: object) -> None:
-        if self._suspect is None and any(map(_is_broken, float_tensors(output))):
+        self.record.ran.add(self.paths[module])
+        if self._suspect is None and any(map(is_broken, float_tensors(output))):
             weights = [*module.parameters(), *module.buffers()]
-            has_bad_weights = any(map(_is_broken, weights))
-            cause = "weights" if has_bad_weights else "arithmetic"
+            cause = "weights" if any(map(is_broken, weights)) else "arithmetic"
             self._suspect = self.paths[module], "input" if self._has_bad_input else cause
 
-    def visit(self, name: str, module: str, call: Call, mask: Mask | None) -> Then | None:
-        x, origin = call.x, self.origins.get(call.x)
+    def unreadable(self, reason: str) -> None:
+        if self._running:
+            self.record.unseen[self.paths[self.place.module] or "(the model)"] = reason
+
+    def visit(self, name: str, found: Found) -> set[str] | None:
+        call, origin, module = found.call, found.origin, self.paths[found.place.module]
+        self._note_ending(name, found)
+        x = call.x
+        if self._in_loss or (origin is None and x.numel() in (1, *x.shape) and module):
+            return None  # The latter is a function of parameters, such as a positive scale.
         if x.ndim < 2:  # One sample straight from a layer, or else many of a single unit.
             x = x.reshape(1, -1) if origin and origin.dim else x.reshape(-1, 1)
-        dim = self.origins.unit_dim(x)
+        dim = (origin if origin and x is call.x else Origin()).unit_dim(x)
+        site = self._sample(name, module, call._replace(x=x), dim, found.place.mask)
+        if site is None:
+            return None
+        if origin and origin.is_normalised:
+            site.roles.add("normalised")
+        if call.up is not None:
+            site.roles.add("gate")
+        is_hidden = origin is not None and origin.weights in self.origins.layers[:-1]
+        if is_hidden and not found.is_used and found.output.grad_fn is not None:
+            site.roles.add("unused")
+        if found.output.grad_fn is not None:
+            found.output.register_hook(partial(self._add_gradient, site))
+            self.gradients.edges.append(get_gradient_edge(found.output))
+        return site.roles
+
+    def ran(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        module = self.paths[self.place.module]
+        self.gradients.note(name, args, kwargs, result, LOSS if self._in_loss else module)
+        self._outputs.note(name, args, kwargs, result, self._in_loss)
+        x: Any = args[0] if args else kwargs.get("input", kwargs.get("query"))
+        if not is_signal(x) or x.is_meta or not x.numel():
+            return
+        if name in ("softmax", "log_softmax"):
+            self._note_softmax(name, x, args[1] if args[1:] else kwargs.get("dim"), result)
+        elif self._in_loss:
+            return
+        elif name in _ATTENTION:
+            weights = attention_weights(name, func, args, kwargs)
+            self._note_weights(self.name_here("attention"), weights, -1, is_router=False)
+        elif name in _CHOICES and self._is_from_router(x):
+            indices = result[1] if isinstance(result, tuple) else result
+            if not indices.is_floating_point() and indices.shape[: x.ndim - 1] == x.shape[:-1]:
+                (choice := Softmax(True, chooses=True)).add_choices(indices, x.shape[-1])
+                key = self.name_here(name), x.shape[-1]
+                self._choices.append((key, choice, len(self.origins.layers)))
+        elif recurrent.is_recurrent(name):
+            self._note_gates(name, args)
+
+    def _sample(
+        self, name: str, module: str, call: Call, dim: int, mask: Mask | None
+    ) -> Site | None:
+        x = call.x
         keep = mask.fitted(x, dim) if mask else None
         try:
             sample = sampling.take(x, call.parameters, dim, keep)
-        except RuntimeError:  # The parameters are wider than the input, or it is inside a vmap.
+        except RuntimeError:
+            self.record.unseen[name] = (
+                "it is inside a vmap, or its parameters are wider than its input"
+            )
             return None
         if sample is None:
             return None
@@ -99,22 +173,65 @@ class Watcher(Walker):
             site.fold()
             site.formula = call.formula
         site.add(sample)
-        if origin and origin.is_normalised:
-            site.roles.add("normalised")
-        if call.up is not None:
-            site.roles.add("gate")
         self._passed.append((site, len(self.origins.layers)))
+        return site
 
-        def then(output: Tensor) -> set[str]:
-            if output.requires_grad and output.grad_fn is not None:
-                output.register_hook(site.add_gradient)
-                self.edges.append(get_gradient_edge(output))
-            return site.roles
+    def _add_gradient(self, site: Site, gradient: Tensor) -> None:
+        if self._pass is None:  # Otherwise forward itself takes a derivative.
+            site.add_gradient(gradient)
 
-        return then
+    def _note_ending(self, name: str, found: Found) -> None:
+        whole, module = found.whole, found.place.module
+        is_module = found.is_module or is_torchs_activation(module)
+        activation = found.call.function or name_of(found.call.formula)
+        remedy = remedies.remove(activation, self.paths[module], is_module)
+        if whole.up is None:
+            self._outputs.endings[found.result] = Ending(name, activation, remedy, Curve.of(whole))
+
+    def _note_softmax(self, name: str, x: Tensor, dim: Any, result: Tensor) -> None:
+        if dim is None:  # What torch takes then.
+            dim = 0 if x.ndim in (0, 1, 3) else 1
+        if not isinstance(dim, int) or not x.ndim:
+            return
+        site, module, endings = self.name_here(name), self.place.module, self._outputs.endings
+        remedy = remedies.remove(name, self.paths[module], is_torchs_activation(module))
+        endings[result] = Ending(site, name, remedy, None, x.shape, dim % x.ndim, endings.get(x))
+        if self._in_loss:
+            self._outputs.predicts(result)
+        elif name == "softmax":
+            is_router = dim % x.ndim == x.ndim - 1 and self._is_from_router(x)
+            self._note_weights(site, result, dim, is_router)
+
+    def _note_weights(self, name: str, weights: Tensor, dim: int, is_router: bool) -> None:
+        if weights.shape[dim] > 1:
+            (softmax := Softmax(is_router)).add_weights(weights, dim)
+            self._choices.append(((name, weights.shape[dim] * is_router), softmax, 0))
+
+    def _is_from_router(self, scores: Tensor) -> bool:
+        """Whether the last dimension has a small layer's outputs, or a softmax of those."""
+        origin = self.origins.get(scores)
+        is_scores = origin is not None and origin.dim == -1 and 1 < origin.units <= _MOST_EXPERTS
+        return is_scores and (origin.weights is not None or scores in self._outputs.endings)  # type: ignore[union-attr]
+
+    def _note_gates(self, function: str, args: Any) -> None:
+        module = self.paths[self.place.module]
+        if torch.is_grad_enabled() and function.endswith("_cell"):
+            self._attached.setdefault(module, []).append(recurrent.has_history(args[1]))
+        for gate in recurrent.gates_of(function, args):
+            # A cell is called for each step, and all those are one site.
+            name = f"{module}:{gate.name}{gate.suffix}".removeprefix(":")
+            call = Call(gate.formula, gate.input, (), False)
+            if site := self._sample(name, module, call, 1, None):
+                site.roles |= {"inner", "recurrent", *["gate"] * gate.name.endswith("gate")}
+
+    def _users_of_weights(self) -> Iterator[nn.Module]:
+        """A parent may use a module's weights without calling it, as attention does."""
+        for module in self.paths:
+            if not self.gradients.used.isdisjoint(module.parameters(recurse=False)):
+                yield module
 
 
-def _is_broken(tensor: Tensor) -> bool:
+def is_broken(tensor: Tensor) -> bool:
     """Whether it holds NaN or +inf. A -inf alone is how masks are written."""
     tensor = tensor.detach()
     if not is_signal(tensor) or tensor.is_meta or not tensor.numel():

@@ -15,6 +15,7 @@ from nonlin.formula.formula import UP
 from nonlin.formula.graph import ONE, substitute
 from nonlin.formula.traced import call_traced
 from nonlin.models.deferred import Deferred
+from nonlin.ops.noise import RATE
 from nonlin.ops.observing import observed_by
 from nonlin.ops.shortcuts import Shortcuts
 
@@ -26,6 +27,7 @@ _FUNCTIONS = AMBIGUOUS | {
     *("silu", "softplus", "softshrink", "softsign", "special_expit", "tanh", "tanhshrink"),
     "threshold",
 }
+_KNOWN_TYPES = (Tensor, Deferred, torch.nn.Parameter)
 
 
 class Call(NamedTuple):
@@ -51,8 +53,12 @@ class Interceptor(TorchFunctionMode):
     def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
         raise NotImplementedError
 
-    def operation(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        """Another of torch's functions has run."""
+    def operation(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run another of torch's functions."""
+        return func(*args, **kwargs)
+
+    def unreadable(self, reason: str) -> None:
+        """An activation is about to run that `activation` cannot be given."""
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -70,11 +76,9 @@ class Interceptor(TorchFunctionMode):
             name = getattr(func, "__name__", "").strip("_")
             if name in _FUNCTIONS and (call := _read(func, name, args, kwargs)):
                 return self.activation(call, lambda: func(*args, **kwargs))
-            result = func(*args, **kwargs)
-            for each in result if type(result) is tuple else (result,):
-                if isinstance(each, Tensor):
-                    self.operation(name, args, kwargs, each)
-            return result
+            if name in _FUNCTIONS - AMBIGUOUS and args and type(args[0]) not in _KNOWN_TYPES:
+                self.unreadable(f"its {name} gets a {type(args[0]).__name__}")
+            return self.operation(name, func, args, kwargs)
         finally:
             self.deaf -= 1
 
@@ -84,6 +88,8 @@ class Interceptor(TorchFunctionMode):
         self.deaf += 1
         try:
             alone = _without_product(formula) if self.deaf == 1 else None
+            if self.deaf == 1 and formula.noise is not None and RATE not in formula.variables:
+                self.unreadable("its activation is random")
             if alone is None or not is_signal(values[0]):
                 return run()
             x, *rest = values

@@ -162,7 +162,7 @@ class FusionMode(TorchFunctionMode):
         """Make a call now, on real tensors, after all deferred calls that it could disturb."""
         if not (self._pending or torch.is_grad_enabled() or func in EXPOSES_MEMORY):
             return func(*args, **kwargs)
-        tensors = _tensors_in([*args, *kwargs.values()] if kwargs else args)
+        tensors = tensors_in([*args, *kwargs.values()] if kwargs else args)
         with without_torch_function():
             if self._pending:
                 self._follow_state()
@@ -315,11 +315,11 @@ def _is_small(args: Sequence[Any]) -> bool:
     return True
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
     found = []
     for each in values:
         if isinstance(each, Tensor):
             found.append(each)
         elif isinstance(each, (list, tuple)):
-            found += _tensors_in(each)
+            found += tensors_in(each)
     return found

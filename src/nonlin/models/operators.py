@@ -60,13 +60,14 @@ def argument(index: int) -> Node:
 
 
 def graph_of(
-    func: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str], example: Tensor
+    func: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str], example: Tensor | None
 ) -> Node:
     """What the call computes from the arguments that are nodes. The last few have `names`.
 
     It raises FormulaError or TypeError if no kernel computes that.
     """
     if func in REDUCTIONS:
+        assert example is not None
         return call_with(REDUCTIONS[func], [example.ndim, *arguments], names)
     recording = Recording(example)
     given = [Traced(each, recording) if isinstance(each, Node) else each for each in arguments]

@@ -1,0 +1,32 @@
+"""The parts of a model of which a diagnosis can say nothing."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from nonlin.health.record import Record
+
+
+def unseen_parts(model: nn.Module, record: Record) -> dict[str, str]:
+    """For each part's name, why it was not looked into."""
+    if not record.passes:
+        return {}
+    steps = [path.split(".") for path in record.ran]
+    entered = {".".join(names[:count]) for names in steps for count in range(len(names) + 1)}
+    return dict(_unseen_modules(model, "", entered, set())) | record.unseen
+
+
+def _unseen_modules(
+    module: nn.Module, path: str, entered: set[str], visited: set[nn.Module]
+) -> Iterator[tuple[str, str]]:
+    if module in visited:  # A shared module goes by its first name.
+        return
+    visited.add(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        yield path, "it is TorchScript"
+    elif path in entered:
+        for name, child in module.named_children():
+            yield from _unseen_modules(child, f"{path}.{name}".removeprefix("."), entered, visited)
+    elif any(each.requires_grad for each in module.parameters()):
+        yield path, "it never ran"
