@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nonlin.activations import arrays, channels
 from nonlin.activations.arguments import Arguments, Bound, are_numbers
-from nonlin.activations.definition import Definition
+from nonlin.activations.definition import Definition, Derivatives
 from nonlin.activations.module import ActivationModule
 from nonlin.activations.packing import Layout, halves
 from nonlin.formula import Formula, FormulaError
@@ -22,8 +22,10 @@ from nonlin.formula.traced import Traced
 from nonlin.formula.writing import write_number
 from nonlin.ops import uses_kernel
 from nonlin.ops.elementwise import prepare_pointwise
+from nonlin.ops.in_place import through_a_copy
 from nonlin.ops.packed import prepare_packed
-from nonlin.ops.shortcuts import Shortcuts
+from nonlin.ops.row_formulas import prepare_row_formula
+from nonlin.ops.shortcuts import Shortcuts, finished
 
 if TYPE_CHECKING:
     from nonlin.activations.accuracy import AccuracyReport
@@ -56,7 +58,7 @@ class Activation[**P]:
         self._usual_choice = tuple(choices[0] for choices in self.options.values())
         usual = definition.folded.get(self._usual_choice)
         # The formula of the input alone, with every default folded in, if all have one.
-        self.usual_formula = usual.value if usual else None
+        self.usual_formula = usual.value if usual and usual.slope else None
 
     @overload
     def __call__[Array: (Tensor, np.ndarray)](
@@ -77,6 +79,7 @@ class Activation[**P]:
         self, input: Array, *args: P.args, **kwargs: P.kwargs
     ) -> Array:
         """The slope at each element of the input, itself differentiable."""
+        self.require_pointwise("derivative")
         bound: Bound = self._bind(args, kwargs)
         call = (bound.forms.slope, None, bound.inplace, input, *bound.values)
         return self._bound_calls.call(call)
@@ -105,7 +108,21 @@ class Activation[**P]:
         if not args and not kwargs and self.usual_formula is not None:
             return self.usual_formula, []
         forms, values, inplace = self._bind(args, kwargs)
-        return (forms.value, values) if not inplace and uses_kernel(*values) else None
+        is_plain = forms.slope is not None and not inplace
+        return (forms.value, values) if is_plain and uses_kernel(*values) else None
+
+    def require_pointwise(self, user: str) -> None:
+        if any(each.slope is None for each in self._definition.general.values()):
+            raise ValueError(
+                f"{user} needs a pointwise activation, but {self.name} looks along rows."
+            )
+
+    def require_learnable(self, name: str, options: dict[str, Any]) -> None:
+        if not self._definition.is_learnable(name, options):
+            raise ValueError(
+                f"{self.name} cannot learn {name}: its derivative is zero everywhere. State a "
+                f"surrogate, as in nonlin.activation(f, derivative={{{name!r}: surrogate}})."
+            )
 
     def module(
         self,
@@ -132,6 +149,7 @@ class Activation[**P]:
         """Measure the error of the value and the derivative, and find the worst inputs."""
         from nonlin.activations import accuracy
 
+        self.require_pointwise("check")
         return accuracy.check(self, **values)
 
     @property
@@ -207,6 +225,8 @@ class Activation[**P]:
         for name, value in zip(self.defaults, shaped):  # noqa: B905
             if isinstance(value, Tensor) and isinstance(input, Tensor):
                 channels.check_fit(self.name, name, value, input)
+        if formula.reduces:
+            return _along_rows(formula, [input, *shaped], inplace)
         sources = (input, *values) if values else ()
         return prepare_pointwise(formula, (input, *shaped), inplace, sources)
 
@@ -215,9 +235,17 @@ class Activation[**P]:
         return value if dim is None else channels.along(value, input, dim)
 
 
+def _along_rows(formula: Formula, values: list[Any], inplace: bool) -> Any:
+    if not inplace:
+        return prepare_row_formula(formula, values)
+    return through_a_copy(lambda *copied: finished(prepare_row_formula(formula, copied)), values)
+
+
 def _inline(formula: Formula, values: list[Any], inplace: bool) -> Traced:
     """Called inside another formula, an activation becomes part of it."""
     trace = next(value.trace for value in values if isinstance(value, Traced))
+    if formula.reduces and not trace.has_rows:
+        raise FormulaError("It calls an activation that looks along rows, which is not pointwise.")
     nodes = dict(zip(formula.variables, map(trace.node, values), strict=True))
     result = Traced(substitute(formula.body, nodes), trace)
     return values[0].become(result) if inplace else result
@@ -226,9 +254,7 @@ def _inline(formula: Formula, values: list[Any], inplace: bool) -> Traced:
 type Function[**P] = Callable[Concatenate[Tensor, P], Tensor]
 
 
-def define(
-    function: Callable[..., Any], slope: Callable[..., Any] | None
-) -> tuple[str, Definition]:
+def define(function: Callable[..., Any], slope: Derivatives | None) -> tuple[str, Definition]:
     """A function's name and definition. Errors name the function."""
     name = getattr(function, "__name__", type(function).__name__)
     try:
@@ -241,14 +267,14 @@ def define(
 
 @overload
 def activation[**P](
-    function: Function[P], /, *, derivative: Callable[..., Tensor] | None = None
+    function: Function[P], /, *, derivative: Derivatives | None = None
 ) -> Activation[P]: ...
 @overload
 def activation[**P](
-    *, derivative: Callable[..., Tensor] | None = None
+    *, derivative: Derivatives | None = None
 ) -> Callable[[Function[P]], Activation[P]]: ...
 def activation(function: Any = None, /, *, derivative: Any = None) -> Any:
-    """Turn a pointwise function, written in ordinary torch, into a fused `Activation`.
+    """Turn a function, written in ordinary torch, into a fused `Activation`.
 
     >>> @activation
     ... def snake(x, alpha=1.0):
@@ -257,7 +283,10 @@ def activation(function: Any = None, /, *, derivative: Any = None) -> Any:
     The first argument is the input. One with a number for a default, or with none, is a parameter.
     One with a bool or a `Literal` string is an option, on which the function may branch.
 
-    `derivative` takes the same arguments, and replaces the derived slope along the input.
+    The function may also take a mean, sum, amax, norm or var along the last dimension.
+
+    `derivative` takes the same arguments, and replaces the derivative along the input. A dict has
+    such a function for any of "x" and the parameters.
     """
     if function is None:
         return lambda function: activation(function, derivative=derivative)

@@ -10,9 +10,13 @@ from nonlin.activations.signature import by_keyword, check_names, read_signature
 from nonlin.formula import Formula, FormulaError
 from nonlin.formula.calculus import derivative
 from nonlin.formula.formula import X, finished
-from nonlin.formula.graph import Node, constant, substitute
+from nonlin.formula.graph import ZERO, Node, constant, substitute, variables
+from nonlin.formula.reductions import COUNT, varies_along_rows
 from nonlin.formula.rewrites import stabilise
 from nonlin.formula.tracing import trace
+
+# One for the input, or one each for some of "x" and the parameters.
+type Derivatives = Callable[..., Any] | Mapping[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,20 @@ class Forms:
     """A value and its slope, as formulas of the same variables."""
 
     value: Formula
-    slope: Formula
+    # None if the value looks along rows.
+    slope: Formula | None
 
     @classmethod
     def of(cls, body: Node, parameters: list[Node]) -> "Forms":
         value = Formula([X, *parameters], [body])
-        return cls(value, value.slope())
+        if not value.reduces and COUNT not in variables(body):
+            return cls(value, value.slope())
+        if not value.reduces or not varies_along_rows(body):
+            raise FormulaError(
+                "It must combine a row's statistics with its elements, as in "
+                "x / x.norm(dim=-1, keepdim=True)."
+            )
+        return cls(value, None)
 
 
 @dataclass(frozen=True)
@@ -49,9 +61,7 @@ class Definition:
         return cls._assemble(tuple(defaults), defaults, {}, {(): body})
 
     @classmethod
-    def of_function(
-        cls, function: Callable[..., Any], slope: Callable[..., Any] | None
-    ) -> "Definition":
+    def of_function(cls, function: Callable[..., Any], slope: Derivatives | None) -> "Definition":
         arguments, defaults, options = read_signature(function)
         parameters = {name: Node("parameter", value=name) for name in defaults}
         bodies: dict[tuple[Any, ...], Node] = {}
@@ -65,10 +75,15 @@ class Definition:
                     error.args = (f"Every choice of options is traced, {chosen} too. {error}",)
                 raise
             if slope is not None:
-                others = [each for p in parameters.values() for each in (p, derivative(body, p))]
-                body = finished(Node("with_slopes", body, X, _stated(slope, given), *others))
+                body = _with_derivatives(body, slope, parameters, given)
             bodies[choice] = body
         return cls._assemble(arguments, defaults, options, bodies)
+
+    def is_learnable(self, name: str, options: Mapping[str, Any]) -> bool:
+        """False if the derivative along this parameter is zero everywhere."""
+        formula = self.general[tuple(options.get(n, c[0]) for n, c in self.options.items())].value
+        parameter = Node("parameter", value=name)
+        return formula.reduces or derivative(formula.body, parameter) is not ZERO
 
     @classmethod
     def _assemble(
@@ -85,6 +100,26 @@ class Definition:
         if parameters and len(known) == len(parameters):
             folded = {c: Forms.of(stabilise(substitute(b, known)), []) for c, b in bodies.items()}
         return cls(arguments, defaults, options, general, folded)
+
+
+def _with_derivatives(
+    body: Node, stated: Derivatives, parameters: dict[str, Node], given: Mapping[str, Any]
+) -> Node:
+    """Those that are not stated stay as derived."""
+    named = {"x": X, **parameters}
+    functions = stated if isinstance(stated, Mapping) else {"x": stated}
+    for name in functions.keys() - named.keys():
+        raise FormulaError(
+            f"A derivative is stated for {name!r}, which is none of {', '.join(named)}."
+        )
+    slopes = {name: _stated(function, given) for name, function in functions.items()}
+    if Formula([], [body, *slopes.values()]).reduces:
+        raise FormulaError(
+            "Only a pointwise formula can state a derivative. Make that part an activation of its "
+            "own, and call it here."
+        )
+    pairs = [(v, slopes[n] if n in slopes else derivative(body, v)) for n, v in named.items()]
+    return finished(Node("with_slopes", body, *itertools.chain(*pairs)))
 
 
 def _stated(slope: Callable[..., Any], given: Mapping[str, Any]) -> Node:

@@ -48,6 +48,8 @@ class ActivationModule(torch.nn.Module):
         learned = [learn] if isinstance(learn, str) else list(learn)
         _check_learned(activation, learned, channels)
         values = _complete(activation, values)
+        for name in learned:
+            activation.require_learnable(name, values)
         self.activation = activation
         self.dim = dim
         self.inplace = inplace

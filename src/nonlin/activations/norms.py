@@ -10,18 +10,15 @@ from torch import Tensor
 
 from nonlin.formula.formula import X
 from nonlin.formula.graph import Node, where
+from nonlin.formula.reductions import COUNT, row_max, row_mean, row_sum
 from nonlin.kernels.plain import SIXTEEN_BIT
 from nonlin.ops import uses_kernel
 from nonlin.ops.dtypes import dtype_in_torch
 from nonlin.ops.rowwise import (
-    COUNT,
     INCOMING,
     RowOperation,
     by_autograd,
     prepare_rowwise,
-    row_max,
-    row_mean,
-    row_sum,
 )
 from nonlin.ops.shortcuts import Ready, Shortcuts, finished
 

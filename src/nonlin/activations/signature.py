@@ -14,8 +14,8 @@ from nonlin.formula import FormulaError
 MAX_PARAMETERS = 32
 MAX_VARIANTS = 32
 
-# The last two stand for numbers in a formula's text.
-_RESERVED = frozenset({"x", "input", "inplace", "inf", "nan"})
+# The last three stand for numbers in a formula's text.
+_RESERVED = frozenset({"x", "input", "inplace", "inf", "nan", "row_length"})
 
 
 class Signature(NamedTuple):

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from nonlin.formula.formula import X
 from nonlin.formula.graph import Node
+from nonlin.formula.reductions import row_max, row_sum
 from nonlin.ops import uses_kernel
 from nonlin.ops.dtypes import dtype_in_torch
 from nonlin.ops.observing import is_observed
-from nonlin.ops.rowwise import INCOMING, RowOperation, prepare_rowwise, row_max, row_sum
+from nonlin.ops.rowwise import INCOMING, RowOperation, prepare_rowwise
 from nonlin.ops.shortcuts import Ready, Shortcuts, finished
 
 

@@ -59,6 +59,7 @@ def find(name: Shown) -> Subject:
         if getattr(vars(module).get(str(name)), "__module__", None) == module.__name__:
             raise ValueError(f"{name} is not a function of one number, so it has no curve to show.")
     function = activation(name) if callable(name) else get(name)
+    function.require_pointwise("show")
     values = {
         parameter: _EXAMPLES.get((function.name, parameter), 1.0) if default is None else default
         for parameter, default in function.defaults.items()

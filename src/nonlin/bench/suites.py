@@ -27,7 +27,14 @@ from nonlin.bench.targets import (
     value,
     where,
 )
-from nonlin.bench.workloads import CATALOGUE, HEADLINE, SMOOTH_FUNCTIONS, USER_FORMULAS, named
+from nonlin.bench.workloads import (
+    CATALOGUE,
+    HEADLINE,
+    ROW_FORMULAS,
+    SMOOTH_FUNCTIONS,
+    USER_FORMULAS,
+    named,
+)
 
 _TWO_DTYPES = ("float32", "bfloat16")
 _IMAGES = IMAGE_BATCH * CHANNELS * 63 * IMAGE_WIDTH
@@ -170,6 +177,16 @@ _SUITES = (
             _over_eager("layer_norm", 1.3),
             _over_eager("softmax", 1.3),
             _over_eager("dropout", 10),
+        ],
+    ),
+    Suite(
+        "row-formulas",
+        "users' formulas that look along 2048 rows of 768",
+        Grid(ROW_FORMULAS, against_static_peers, (2048 * 768,)),
+        [
+            at_least(
+                3, "speed-up over eager with backward, worst", where(_OVER_EAGER, pass_=BOTH_PASSES)
+            )
         ],
     ),
     Suite(

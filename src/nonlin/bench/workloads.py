@@ -111,6 +111,29 @@ def logish(x: Tensor) -> Tensor:
     return x * torch.log(1 + torch.sigmoid(x))
 
 
+def _rms(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+
+def poly_norm(x: Tensor) -> Tensor:
+    return (_rms(x**3) + _rms(x**2) + _rms(x)) / 3
+
+
+def own_norm(x: Tensor) -> Tensor:
+    return (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True).sqrt() + 1e-3)
+
+
+def quiet_softmax(x: Tensor) -> Tensor:
+    peak = x.amax(-1, keepdim=True)
+    terms = torch.exp(x - peak)
+    return terms / (torch.exp(-peak) + terms.sum(-1, keepdim=True))
+
+
+ROW_FORMULAS = tuple(
+    Workload(formula.__name__, nonlin.activation(formula), formula)
+    for formula in (poly_norm, own_norm, quiet_softmax)
+)
+
 USER_FORMULAS = tuple(
     Workload(formula.__name__, nonlin.activation(formula), formula)
     for formula in (gpt2_gelu, slow_snake, serf, logish)

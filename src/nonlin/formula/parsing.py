@@ -19,6 +19,7 @@ from nonlin.formula.errors import FormulaError, suggestion
 from nonlin.formula.formula import X, finished
 from nonlin.formula.graph import Node
 from nonlin.formula.recording import Recording
+from nonlin.formula.reductions import COUNT
 from nonlin.formula.traced import Traced
 
 MAX_CHARACTERS = 20_000
@@ -79,7 +80,7 @@ def _too_deep() -> FormulaError:
 
 class _Reader:
     def __init__(self) -> None:
-        self.trace = Recording()
+        self.trace = Recording(has_rows=True)
         self.names: dict[str, Traced] = {"x": Traced(X, self.trace)}
         self.defaults: dict[str, float | None] = {}
 
@@ -150,6 +151,8 @@ class _Reader:
             return self.names[name]
         if name in _CONSTANTS:
             return _CONSTANTS[name]
+        if name == COUNT.value:
+            return Traced(COUNT, self.trace)
         raise FormulaError(
             f"{name!r:.40} is not defined.{suggestion(name, [*self.names, *_CONSTANTS])} The input "
             f"is x, and a parameter is declared first: `{name:.40} = 1.0; ...`."

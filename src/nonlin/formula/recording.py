@@ -10,6 +10,7 @@ from torch import Tensor
 from nonlin.formula.errors import FormulaError
 from nonlin.formula.formula import MAX_OPERATIONS
 from nonlin.formula.graph import Node, constant, walk
+from nonlin.formula.reductions import ALONG_ROWS, varies_along_rows
 from nonlin.formula.traced import Traced
 from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS, as_number, check_known
 
@@ -24,7 +25,9 @@ _ON_MASKS = {"add": "logical_or", "mul": "logical_and"}
 class Recording:
     """What the stand-ins of one run share. Its subclass in `capture` admits real tensors."""
 
-    def __init__(self, example: Tensor | None = None) -> None:
+    def __init__(self, example: Tensor | None = None, has_rows: bool = False) -> None:
+        # Whether the function may reduce along the last dimension.
+        self.has_rows = has_rows
         # The tensor whose shape and dtype the function may ask for, if there is one.
         self.example = example
         self._seen: set[Node] = set()
@@ -60,6 +63,8 @@ class Recording:
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Traced:
         """Record the function that torch or the catalogue knows by `name`."""
         self.check_operation()
+        if self.has_rows and name in ALONG_ROWS:
+            return self._reduce(name, args, kwargs)
         check_known(name)
         if not args and "input" in kwargs and name != "where":
             args = (kwargs.pop("input"),)
@@ -70,6 +75,25 @@ class Recording:
                 f"{name} writes into a number or a real tensor. Write `a = a + b` for `a += b`."
             )
         return args[0].become(self._apply(name.removesuffix("_"), args, kwargs))
+
+    def check_known(self, name: str) -> None:
+        if not (self.has_rows and name in ALONG_ROWS):
+            check_known(name)
+
+    def _reduce(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+        def given(value: Any) -> Any:
+            return self.node(value) if isinstance(value, Traced | Tensor) else value
+
+        term, *others = map(given, args or [kwargs.pop("input", None)])
+        if not isinstance(term, Node) or not varies_along_rows(term):
+            raise FormulaError(
+                f"{name} must be of the input's rows, not of a parameter or a statistic."
+            )
+        try:
+            node = ALONG_ROWS[name](0, term, *others, **{k: given(v) for k, v in kwargs.items()})
+        except TypeError as error:
+            raise FormulaError(f"{name} cannot be used so. {error}") from None
+        return Traced(node, self)
 
     def _apply(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
         if name in ACTIVATIONS and args:

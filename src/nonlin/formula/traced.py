@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nonlin.formula.errors import FormulaError
 from nonlin.formula.graph import CONDITIONS, Node
-from nonlin.formula.vocabulary import check_known
 
 if TYPE_CHECKING:
     from nonlin.formula.recording import Recording
@@ -78,7 +77,7 @@ class Traced:
             raise AttributeError(name)
         if name in _CASTS:
             return functools.partial(self.to, _CASTS[name])
-        check_known(name)
+        self.trace.check_known(name)
         return functools.partial(self.trace.call, name, self)
 
     @property
@@ -186,5 +185,6 @@ def _refuse_reduction(name: str, args: tuple[Any, ...]) -> None:
     """In torch, the integer in max(x, 0) is a dimension."""
     if name in ("max", "min") and len(args) > 1 and isinstance(args[1], int):
         raise FormulaError(
-            f"{name} along a dimension is not pointwise. For a bound, use x.clamp(low, high)."
+            f"{name} along a dimension is not pointwise. For a bound, use x.clamp(low, high), "
+            "and for the largest of a row x.amax(-1, keepdim=True)."
         )

@@ -15,7 +15,7 @@ from nonlin.formula.traced import Traced
 
 def trace(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Node:
     """The graph of `function(x, **arguments)`. Arguments that are nodes are traced too."""
-    recording = Recording()
+    recording = Recording(has_rows=True)
     given = {
         name: Traced(value, recording) if isinstance(value, Node) else value
         for name, value in arguments.items()

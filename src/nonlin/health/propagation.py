@@ -48,6 +48,7 @@ def moments(activation: str | Activation, variance: float = 1.0, **values: Any) 
     """
     _check_variances(variance=variance)
     function, scale = get(activation), math.sqrt(variance)
+    function.require_pointwise("A gain or a moment")
     # Measured from here, a small variance does not cancel against a large mean.
     centre = float(np.nan_to_num(function(np.zeros(1), **values)[0], posinf=0, neginf=0))
 

@@ -38,6 +38,7 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "sigmoid_plus_slope": _sigmoid_plus_slope,
     "erfc_plus_slope": _erfc_plus_slope,
     "row_sum": lambda u: u.sum(-1, keepdim=True),
+    "row_max": lambda u: u.amax(-1, keepdim=True),
 }
 # The positions in which these take a Python number, beside a tensor in another.
 _TAKES_NUMBERS = {

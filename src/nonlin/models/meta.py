@@ -177,7 +177,9 @@ def _is_varying(argument: Any) -> bool:
 
 
 def _is_cheap(node: Node) -> bool:
-    return not node.args or node.op in _CHEAP or (node.op == "pow" and node.args[1].number == 2)
+    return (
+        not node.args or node.op in _CHEAP or (node.op == "pow" and node.args[1].number in (2, 3))
+    )
 
 
 def _projection(

@@ -14,10 +14,10 @@ from nonlin.activations.registry import get, names
 from nonlin.formula import Formula
 from nonlin.formula.formula import UP, X
 from nonlin.formula.graph import ONE, constant, substitute
+from nonlin.formula.reductions import COUNT
 from nonlin.formula.rewrites import stabilise
 from nonlin.kernels.plain import evaluate
 from nonlin.ops import pointwise
-from nonlin.ops.rowwise import COUNT
 
 # Values for a formula's parameters that no catalogue member has as a default.
 _TRIAL_VALUES = (0.37, 0.61, 0.83, 1.19)
@@ -27,7 +27,7 @@ _TRIAL_VALUES = (0.37, 0.61, 0.83, 1.19)
 def name_of(formula: Formula) -> str:
     """The name of the catalogue member with the same values everywhere, or the formula's text."""
     count = len(formula.parameters)
-    if count > len(_TRIAL_VALUES):
+    if count > len(_TRIAL_VALUES) or formula.reduces:
         return formula.text
     values = pointwise(formula, _points(), *_TRIAL_VALUES[:count])
     for name, expected in _catalogue_values(count):

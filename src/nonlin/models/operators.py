@@ -10,10 +10,10 @@ from torch import Tensor
 from nonlin.activations.random import DROPOUT
 from nonlin.formula.graph import Node
 from nonlin.formula.recording import Recording
+from nonlin.formula.reductions import ALONG_ROWS
 from nonlin.formula.traced import Traced, call_traced
 from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS
 from nonlin.models.internals import with_torch_function
-from nonlin.models.reductions import REDUCTIONS
 from nonlin.ops import pointwise
 from nonlin.ops.shortcuts import Shortcuts
 
@@ -37,7 +37,17 @@ def _torch_functions() -> frozenset[Any]:
     return frozenset(filter(callable, [getattr(p, name, None) for p in places for name in names]))
 
 
-POINTWISE = _torch_functions()
+def _reductions() -> dict[Any, Callable[..., Node]]:
+    """torch's softmax is one kernel as it is."""
+    names = ALONG_ROWS.keys() - {"softmax"}
+    found = {
+        getattr(p, name): name for p in (torch, Tensor, F) for name in names if hasattr(p, name)
+    }
+    found |= dict.fromkeys((torch.linalg.norm, torch.linalg.vector_norm), "norm")
+    return {func: ALONG_ROWS[name] for func, name in found.items()}
+
+
+POINTWISE, REDUCTIONS = _torch_functions(), _reductions()
 PRODUCTS = frozenset({torch.mul, torch.multiply, Tensor.mul, Tensor.mul_, Tensor.multiply})
 PRODUCTS |= {Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__}
 DEFERRABLE = POINTWISE | CASTS | {*REDUCTIONS, F.linear, Tensor.contiguous}

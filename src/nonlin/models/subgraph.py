@@ -81,7 +81,9 @@ def _search(graph: list[Expr]) -> list[Expr]:
             continue
         gated |= call in gates
         reduces |= call.meta.reduces
-        costly |= call.meta.is_costly and call.meta.result.shape == shape
+        # What needs a row's statistic, as exp(x - max) does, cannot be done beforehand.
+        is_early = not any(each.meta.reduces for each in call.graph())
+        costly |= call.meta.is_costly and call.meta.result.shape == shape and is_early
         if reduces and (gated or costly):  # Each sweep along a row would repeat that work.
             break
         calls.append(call)

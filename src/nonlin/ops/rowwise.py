@@ -1,6 +1,5 @@
 """Operations that reduce along the last dimension: a formula, and its gradients as stated."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +9,9 @@ import torch
 from torch import Tensor
 
 from nonlin.formula import Formula
-from nonlin.formula.calculus import derivative
-from nonlin.formula.graph import Node, rebuild, substitute
-from nonlin.formula.primitives import plus, times
+from nonlin.formula.graph import Node
+from nonlin.formula.reductions import COUNT
 from nonlin.kernels.launcher import Plan, plan_for
-from nonlin.kernels.plain import evaluate
 from nonlin.ops.calls import Call, Gradients, Reads
 from nonlin.ops.shortcuts import Ready
 
@@ -22,22 +19,6 @@ from nonlin.ops.shortcuts import Ready
 type InTorch = Callable[[Sequence[Any], Sequence[bool], Tensor], Gradients]
 
 INCOMING = Node("input", value="incoming gradient")
-# The number of columns. It is every row formula's last variable, which `prepare_rowwise` adds.
-COUNT = Node("parameter", value="count")
-
-
-def row_sum(term: Node, *condition: Node) -> Node:
-    """With a condition on the row, the sum may be skipped where that does not hold."""
-    return Node("row_sum", term, *condition)
-
-
-def row_mean(term: Node, *condition: Node) -> Node:
-    return row_sum(term, *condition) * (1 / COUNT)
-
-
-def row_max(term: Node, *condition: Node) -> Node:
-    """The largest element that is not NaN."""
-    return Node("row_max", term, *condition)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,37 +44,6 @@ class RowOperation:
             outputs = [self.gradients[index] for index in targets] or [self.value]
             self._formulas[wanted] = Formula(variables, outputs, targets)
         return self._formulas[wanted]
-
-
-def derived(variables: Sequence[Node], value: Node, dtype: torch.dtype) -> RowOperation:
-    """The operation of a graph with row sums, whose gradients follow from the chain rule."""
-    # For the variable that stands for each sum, what is summed, and the whole sum as it was.
-    summands: dict[Node, Node] = {}
-    meanings: dict[Node, Node] = {}
-
-    def named(node: Node) -> Node:
-        if node.op != "row_sum":
-            return node
-        name = Node("parameter", value=f"sum {len(summands)}")
-        summands[name], meanings[name] = node.args[0], substitute(node, meanings)
-        return name
-
-    # Each part of the graph, with the sums in it as variables, and the gradient that it gets.
-    parts = [(INCOMING, rebuild([value], named)[0])]
-
-    def gradient(variable: Node) -> Node:
-        terms = [times(outer, derivative(part, variable)) for outer, part in parts]
-        return substitute(functools.reduce(plus, terms), meanings)
-
-    for name, summand in reversed(summands.items()):
-        parts.append((row_sum(gradient(name)), summand))
-    formula = Formula([*variables, COUNT], [value])
-
-    def in_torch(*values: Any) -> Tensor:
-        return evaluate(formula.key, [*values, float(values[0].shape[-1])], dtype)
-
-    gradients = tuple(map(gradient, variables))
-    return RowOperation(tuple(variables), value, gradients, "input", by_autograd(in_torch))
 
 
 def prepare_rowwise(operation: RowOperation, dtype: torch.dtype, *values: Any) -> Ready:

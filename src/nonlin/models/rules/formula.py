@@ -14,7 +14,8 @@ from nonlin.ops import pointwise, uses_kernel
 from nonlin.ops.calls import Call
 from nonlin.ops.elementwise import Pointwise
 from nonlin.ops.recompute import may_be_recomputed
-from nonlin.ops.rowwise import derived, prepare_rowwise
+from nonlin.ops.row_formulas import operation_of
+from nonlin.ops.rowwise import prepare_rowwise
 from nonlin.ops.shortcuts import finished
 
 
@@ -58,9 +59,7 @@ def run(graph: Subgraph, formula: Formula, more: Sequence[Any]) -> Tensor:
     values = [*own, *more]
     with root.owner.saving(values, is_kernel=root.state.hooks is not None):
         if formula.reduces:
-            if (key := ("rows", dtype)) not in formula.cache:
-                formula.cache[key] = derived(formula.variables, formula.body, dtype)
-            return finished(prepare_rowwise(formula.cache[key], dtype, *values))
+            return finished(prepare_rowwise(operation_of(formula, dtype), dtype, *values))
         if root.writes:
             return pointwise(formula, *values, inplace=True)
         output = Output(shape, strides, dtype, device)

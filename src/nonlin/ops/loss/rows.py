@@ -11,9 +11,9 @@ from nonlin.formula import Formula
 from nonlin.formula.calculus import derivative
 from nonlin.formula.graph import Node, where
 from nonlin.formula.primitives import times
+from nonlin.formula.reductions import row_max
 from nonlin.kernels.launcher import launch, launch_into
 from nonlin.ops.loss.targets import Targets
-from nonlin.ops.rowwise import row_max
 
 _CLASS, _CLASS_WEIGHT, _LABEL, _PEAK, _SCALE, _OWN, _SPREAD = (
     Node("parameter", value=f"loss {name}")

@@ -1,23 +1,38 @@
 """torch's reductions and norms along the last dimension, as graphs.
 
-Each takes the input's number of dimensions, then torch's own arguments, with nodes for tensors and
-for numbers that vary. It raises TypeError for a call that no row kernel computes.
+Each takes the input's number of dimensions, or 0 if that is unknown, then torch's own arguments,
+with nodes for tensors and for numbers that vary. It raises TypeError for a call that no row
+kernel computes.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from nonlin.formula.graph import Node, where
-from nonlin.ops.rowwise import COUNT, row_mean, row_sum
+from nonlin.formula.graph import REDUCTIONS, Node, is_nan, walk, where
+
+# The number of columns. It is the last variable of each formula that a row kernel runs.
+COUNT = Node("parameter", value="row_length")
+
+
+def row_sum(term: Node, *condition: Node) -> Node:
+    """With a condition on the row, the sum may be skipped where that does not hold."""
+    return Node("row_sum", term, *condition)
+
+
+def row_mean(term: Node, *condition: Node) -> Node:
+    return row_sum(term, *condition) * (1 / COUNT)
+
+
+def row_max(term: Node, *condition: Node) -> Node:
+    """The largest element that is not NaN."""
+    return Node("row_max", term, *condition)
 
 
 def _require_last(ndim: int, dim: Any, keepdim: bool = True, **others: Any) -> None:
-    if not keepdim or dim not in (-1, ndim - 1, (-1,), (ndim - 1,)):
-        raise TypeError("It does not reduce the last dimension alone, and keep it.")
+    if not keepdim or dim not in (-1, ndim - 1, (-1,), [-1], (ndim - 1,)):
+        raise TypeError("Pass dim=-1 and keepdim=True: only the last dimension can be reduced.")
     if any(value not in (None, torch.float32) for value in others.values()):
         raise TypeError("It has an output or a dtype of its own.")
 
@@ -89,14 +104,36 @@ def _std(*args: Any, **kwargs: Any) -> Node:
     return _root(_var(*args, **kwargs))
 
 
-_SPELLINGS: dict[Callable[..., Node], list[Any]] = {
-    _sum: [torch.sum, Tensor.sum],
-    _mean: [torch.mean, Tensor.mean],
-    _var: [torch.var, Tensor.var],
-    _std: [torch.std, Tensor.std],
-    _norm: [torch.norm, Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm],
-    _normalize: [F.normalize],
-    _rms_norm: [torch.rms_norm, F.rms_norm],
-    _layer_norm: [torch.layer_norm, F.layer_norm],
+def _amax(ndim: int, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
+    _require_last(ndim, dim, keepdim)
+    return row_max(x) + row_sum(where(is_nan(x), x, 0))
+
+
+def _softmax(ndim: int, x: Node, dim: Any = None, _stacklevel: int = 3, dtype: Any = None) -> Node:
+    _require_last(ndim, dim, dtype=dtype)
+    terms = Node("exp", x - Node("detach", row_max(x)))
+    return terms * (1 / row_sum(terms))
+
+
+# Each by torch's name for it.
+ALONG_ROWS: dict[str, Callable[..., Node]] = {
+    "sum": _sum,
+    "mean": _mean,
+    "var": _var,
+    "std": _std,
+    "amax": _amax,
+    **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), _norm),
+    "normalize": _normalize,
+    "rms_norm": _rms_norm,
+    "layer_norm": _layer_norm,
+    "softmax": _softmax,
+    # How a formula's text spells them.
+    "row_sum": lambda ndim, term: row_sum(term),
+    "row_max": lambda ndim, term: row_max(term),
 }
-REDUCTIONS = {func: graph for graph, functions in _SPELLINGS.items() for func in functions}
+
+
+def varies_along_rows(node: Node) -> bool:
+    """False for a number, a parameter, and a row's statistic."""
+    nodes = walk([node], stop=lambda each: each.op in REDUCTIONS)
+    return any(each.op == "input" for each in nodes)
