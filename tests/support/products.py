@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from nonlin.kernels.matmul import engines
+from nonlin.nn import feed_forward
 from nonlin.ops.linear import slabs
 from nonlin.ops.loss import chunks
 
@@ -23,6 +24,7 @@ def generated_products(engine="generated"):
     with (
         mock.patch.multiple(engines, engine_for=engine_for, SHORTEST_SIDE=1),
         mock.patch.multiple(slabs, _TOKENS=192, _ELEMENTS=1, _ELEMENTS_PER_THREAD=0, addmm=counted),
+        mock.patch.object(feed_forward, "_FEW_INPUTS", 0),
         mock.patch.object(chunks, "addmm", counted),
     ):
         yield shapes

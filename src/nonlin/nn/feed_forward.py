@@ -1,6 +1,7 @@
 """A transformer's feed-forward block that keeps only its input and pre-activations."""
 
 from contextlib import nullcontext
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -16,8 +17,8 @@ from nonlin.formula import Formula
 from nonlin.formula.silence import silent_range
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
-from nonlin.ops import sparse, uses_kernel
-from nonlin.ops.guard import is_watched, next_sequence_nr, records, transforms_are_active
+from nonlin.ops import pointwise, sparse, uses_kernel
+from nonlin.ops.guard import is_traced, is_watched, next_sequence_nr, records, transforms_are_active
 from nonlin.ops.linear import (
     Applied,
     Projection,
@@ -34,6 +35,7 @@ from nonlin.ops.recompute import note_edits, recomputing
 _RELU, _RELU2 = relu.formula, relu2.formula
 # Below this many hidden values, a kernel and recomputation cost more than two of torch's passes.
 _FEW_VALUES = 2**17
+_FEW_INPUTS = 2**13
 
 
 class FeedForward(nn.Module):
@@ -99,28 +101,36 @@ class FeedForward(nn.Module):
         return torch.cat(results).view(*input.shape[:-1], results[0].shape[-1])
 
     def _block(self, input: Tensor) -> Tensor:
-        layers: Any = self._modules  # Attributes take a twentieth of one token's time to look up.
-        gate = layers.get("gate")
-        first = layers["up"] if gate is None else gate
-        projection = _projection(first, input)
-        if projection is not None and (output := self._as_one(projection)) is not None:
-            return output
-        before = first(input) if projection is None else evaluate(projection)
+        # Attributes take a twentieth of one token's time to look up.
+        layers: Any = self._modules
+        gate, up, down = layers.get("gate"), layers["up"], layers["down"]
+        first = up if gate is None else gate
+        if _is_decoding(input) and "activation" in layers and "dropout" in layers:
+            hidden = layers["activation"](first(input))
+            return down(layers["dropout"](hidden if gate is None else hidden * up(input)))
+        if is_worth_projecting(input):
+            projection = _projection(first, input)
+            if projection is not None and (output := self._as_one(projection)) is not None:
+                return output
+            first, up, down = (partial(_projected, layer) for layer in (first, up, down))
+        before = first(input)
         bound = _bound(layers, before)
         if bound is not None:
             if (output := self._sparsely(input, before, *bound)) is not None:
                 return output
             if _is_left_to_torch(*bound, before, gate is not None):
                 hidden = torch.relu(before) if bound[0] is _RELU else torch.relu(before) ** 2
-                return layers["down"](hidden if gate is None else hidden * layers["up"](input))
-        factors = [before] if gate is None else [before, _projected(self.up, input)]
+                return down(hidden if gate is None else hidden * up(input))
+        factors = [before] if gate is None else [before, up(input)]
         if not uses_kernel(*factors):
-            return self.down(self._step_by_step(*factors))
+            return down(self._step_by_step(*factors))
         # A hook could edit the hidden values through `.data`, which a recomputation would miss.
         recomputes = records(factors) and not any(map(is_watched, self.children()))
         with recomputing(next_sequence_nr()) if recomputes else nullcontext():
-            hidden = evaluate(_hidden(*bound, *factors)) if bound else self._step_by_step(*factors)
-            return _projected(self.down, hidden)
+            if bound is None:
+                return down(self._step_by_step(*factors))
+            formula, values = _hidden(*bound, *factors)
+            return down(pointwise(formula, *values))
 
     def _as_one(self, first: Projection) -> Tensor | None:
         """The output of one block operation, or None if one of the modules must be called."""
@@ -168,6 +178,12 @@ class FeedForward(nn.Module):
         return "" if self.chunk is None else f"chunk={self.chunk}"
 
 
+def _is_decoding(input: Tensor) -> bool:
+    """A few tokens without gradients take longer to fuse than their passes do."""
+    is_plain = not (torch.is_grad_enabled() or is_traced()) and type(input) is Tensor
+    return is_plain and input.numel() < _FEW_INPUTS
+
+
 def _bound(layers: Any, before: Tensor) -> tuple[Formula, list[Any], float] | None:
     """The activation's formula, its values and the rate of dropout, unless they must be called."""
     activation, dropout = layers.get("activation"), layers.get("dropout")
@@ -208,7 +224,7 @@ def _hidden(formula: Formula, values: list[Any], rate: float, before: Any, *up: 
 
 
 def _projection(layer: Any, input: Tensor) -> Projection | None:
-    if not is_worth_projecting(input) or not sparse.is_plain_linear(layer):
+    if not sparse.is_plain_linear(layer):
         return None
     return projection_of(input, layer.weight, layer.bias)
 
