@@ -105,4 +105,7 @@ def _why_not(finding: Finding, recorder: Recorder) -> str:
 def _min_elements(finding: Finding) -> int | None:
     if not finding.gains:
         return None
-    return thresholds.DROPOUT if finding.formula == "dropout" else thresholds.DEFERRED
+    if finding.formula == "dropout":
+        return thresholds.DROPOUT
+    is_norm = (finding.formula or "").partition(" ")[0] == "norm"
+    return thresholds.CHANNEL_NORM if is_norm else thresholds.DEFERRED

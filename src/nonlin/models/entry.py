@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from nonlin.kernels.matmul.engines import engine_for
 from nonlin.models import blind_spots, internals, logits, thresholds
 from nonlin.models.internals import compile_callback, is_jit_tracing, never_compiled
 from nonlin.models.mode import FusionMode, current_mode
@@ -189,7 +190,10 @@ def _is_large(x: Tensor | None, settings: Settings, is_training: bool) -> bool:
         return False
     has_features = x.is_floating_point() and x.ndim > 1
     rows = count // min(x.shape[-1], x.shape[settings.dim]) if has_features else count
-    return max(count, rows * settings.width) >= thresholds.on(x.is_cpu, settings.least[is_training])
+    size, least = max(count, rows * settings.width), settings.least[is_training]
+    if x.is_cpu and not is_training and least <= size < least * thresholds.WITHOUT_PRODUCTS:
+        return settings.width == 1 or bool(engine_for(rows, settings.width // 4, settings.width))
+    return size >= thresholds.on(x.is_cpu, least)
 
 
 def _only_infers(module: nn.Module, args: Any) -> bool:

@@ -136,6 +136,7 @@ def _formula(
     # A sum of two real tensors starts no formula, nor does a product with a table.
     matrices = [kind for kind in kinds.values() if not kind.is_vector]
     is_join = len(matrices) > 1 and not (is_gate and matrices[0].shape == matrices[1].shape)
+    is_join = is_join and func is not operators.normalised
     # A small call may yet share a kernel: as a row's statistic, a residual, or what is saved.
     may_be_small = waits and (records or is_join or shape[-1] == 1)
     if (is_join and not waits) or not (may_be_small or _is_large(largest, records)):

@@ -15,6 +15,7 @@ from nonlin.formula.traced import Traced, call_traced
 from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS
 from nonlin.models.internals import with_torch_function
 from nonlin.ops import pointwise
+from nonlin.ops.moments import AFFINE
 from nonlin.ops.shortcuts import Shortcuts
 
 CASTS = frozenset({Tensor.to, Tensor.type, Tensor.float, Tensor.half, Tensor.bfloat16})
@@ -62,6 +63,13 @@ class SeededDropout:
 
     def __call__(self, input: Tensor) -> Tensor:
         return pointwise(DROPOUT, input, self.p, *self.seeds)
+
+
+def normalised(x: Any, mean: Any, scale: Any, shift: Any) -> Any:
+    """What is left of a norm once its statistics are known. Like the norm, it saves its input."""
+    if isinstance(x, Traced):
+        return (x - mean) * scale + shift
+    return pointwise(AFFINE, x, mean, scale, shift)
 
 
 def argument(index: int) -> Node:

@@ -19,7 +19,6 @@ from nonlin.models.subgraph import largest_subgraph
 
 # torch saves the input of each of these, as a kernel does.
 _CALLED = ("gelu", "silu", "mish", "elu", "selu", "softplus", "layer_norm", "rms_norm")
-_OTHER_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,10 @@ def survey(model: nn.Module, dropout: bool) -> Iterator[Finding]:
 
 
 def _from_source(module: nn.Module, dropout: bool) -> Iterator[tuple[str | None, str, bool]]:
-    if isinstance(module, _OTHER_NORMS):
-        yield None, "only norms along the last dimension have a kernel", False
+    if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
+        yield "norm", "in training it joins its activation, whose output is recomputed", True
+    if isinstance(module, nn.modules.instancenorm._InstanceNorm):
+        yield None, "InstanceNorm has no kernel", False
     if isinstance(module, torch.jit.ScriptModule):
         yield None, "the calls of TorchScript cannot be followed", False
         return

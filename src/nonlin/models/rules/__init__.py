@@ -11,6 +11,7 @@ from nonlin.activations.random import dropouts
 from nonlin.models.deferred import Expr
 from nonlin.models.rules import (
     attention,
+    channel_norms,
     dropout,
     formula,
     loss,
@@ -38,6 +39,8 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attention.replace,
     F.linear: projection.replace_linear,
     torch.addmm: projection.replace_addmm,
+    F.batch_norm: channel_norms.batch_norm,
+    F.group_norm: channel_norms.group_norm,
     F.cross_entropy: loss.replace,
     Tensor.type_as: synonyms.type_as,
     torch.var_mean: synonyms.var_mean,

@@ -9,6 +9,7 @@ from nonlin.formula import Formula
 from nonlin.kernels.outputs import Output
 from nonlin.models.deferred import Expr
 from nonlin.models.naming import name_with_values
+from nonlin.models.operators import normalised
 from nonlin.models.subgraph import Subgraph, largest_subgraph
 from nonlin.ops import pointwise, uses_kernel
 from nonlin.ops.calls import Call
@@ -47,8 +48,15 @@ def _is_late_gate(graph: Subgraph) -> bool:
 def note(graph: Subgraph, values: Sequence[Any]) -> None:
     """Tell the report that a kernel runs the graph's formula."""
     if calls := [call for call in graph.calls if not call.meta.is_random]:
-        pattern = graph.pattern
-        calls[0].owner.note(calls, lambda: name_with_values(pattern.formula, values), pattern.gain)
+        calls[0].owner.note(calls, lambda: _name(graph, values), graph.pattern.gain)
+
+
+def _name(graph: Subgraph, values: Sequence[Any]) -> str:
+    formula = graph.pattern.formula
+    if graph.calls[0].func is not normalised or len(formula.parameters) < 3:
+        return name_with_values(formula, values)
+    # With these statistics the norm does nothing, and what is left has a name.
+    return f"norm and {name_with_values(formula, [values[0], 0.0, 1.0, 0.0, *values[4:]])}"
 
 
 def run(graph: Subgraph, formula: Formula, more: Sequence[Any]) -> Tensor:
