@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import nonlin
 from nonlin.health import HealthWarning
+from nonlin.measure.memory import allocated
 from nonlin.ops.guard import is_watched
-from support.models import rows, stack
+from support.models import module_of, rows, stack
 
 pytestmark = pytest.mark.cpu_only
 
@@ -179,3 +181,18 @@ def test_a_gradient_that_is_cut_off():
     model[2].register_forward_hook(lambda module, args, output: output.detach())
     with pytest.warns(HealthWarning, match="no_gradient at layer 0"), nonlin.monitor(model):
         train(model, 2)
+
+
+def test_a_check_keeps_nothing_alive_that_a_checkpoint_would_drop():
+    def part(x):
+        for _ in range(10):
+            x = x + 2 * x * torch.sigmoid(x * 3) - x.flip(0).tanh()
+        return x
+
+    model = module_of(
+        lambda m, x: checkpoint(part, m.layer(x), use_reentrant=False), layer=nn.Linear(8, 2048)
+    )
+    x = torch.randn(256, 8)
+    plain = allocated(lambda: model(x)).peak
+    with warnings.catch_warnings(action="ignore"), nonlin.monitor(model):
+        assert allocated(lambda: model(x)).peak < 2.5 * plain

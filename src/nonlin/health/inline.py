@@ -6,6 +6,7 @@ goes into any other kind of call, or is joined with another tensor.
 
 import functools
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,7 +66,6 @@ class _Source:
 class _Step:
     """A call that is not linear. If it is one of the known activations, that is `found`."""
 
-    source: _Source
     place: Place
     found: Found | None
 
@@ -81,6 +81,8 @@ class InlineFormulas:
     def __init__(self, origins: Origins, report: Callable[[Found], None]) -> None:
         self._origins, self._report = origins, report
         self._traces = WeakTensorKeyDictionary()
+        # Weak both ways, since a source holds its tensor and a checkpoint counts on that to go.
+        self._sources = WeakTensorKeyDictionary()
         # The steps that are not yet part of a reported activation.
         self._open: dict[_Step, None] = {}
 
@@ -96,7 +98,7 @@ class InlineFormulas:
             call = call._replace(x=self.before_write(x, is_needed=True))
         output = run()
         found = Found(call, output, place, origin, call, output) if is_known else None
-        step = self._step(trace.source, place, found)
+        step = self._step(place, found)
         given = [each if isinstance(each, Tensor) else constant(each) for each in call.parameters]
         parameters = {_variable(each): each for each in given if isinstance(each, Tensor)}
         nodes = [trace.node, *[_variable(e) if isinstance(e, Tensor) else e for e in given]]
@@ -112,8 +114,8 @@ class InlineFormulas:
         self, func: Any, args: Any, kwargs: dict[str, Any], place: Place
     ) -> _Trace | None:
         """Before a call: the trace of its result, or None if it is no part of a formula."""
-        if func in CASTS and args and args[0] in self._traces:
-            return self._traces[args[0]]
+        if func in CASTS and args and self._is_followed(args[0]):
+            return self._trace_of(args[0])
         if func not in POINTWISE:
             return None
         values = [*args, *kwargs.values()]
@@ -146,20 +148,20 @@ class InlineFormulas:
             for index, each in enumerate(values)
             if isinstance(each, Tensor)
         }
-        steps += (self._step(source, place, None),) if is_bent else ()
+        steps += (self._step(place, None),) if is_bent else ()
         return _Trace(source, substitute(node, given), parameters, steps)
 
     def __setitem__(self, result: Tensor, trace: _Trace) -> None:
-        self._traces[result] = trace
+        if result is not trace.source.tensor:
+            self._traces[result] = trace
 
     def before_write(self, tensor: Tensor, is_needed: bool = False) -> Tensor:
         """Open formulas go on with a copy of a tensor that is about to be overwritten."""
-        sources = {step.source for step in self._open}
-        sources |= {self._traces[tensor].source} if tensor in self._traces else set()
-        sources = {each for each in sources if each.tensor is tensor}
+        source = self._source(tensor)
+        self._sources.pop(tensor, None)
         steps = [each for each in self._open if each.found and each.found.call.x is tensor]
-        copy = tensor.detach().clone() if is_needed or sources or steps else tensor
-        for source in sources:
+        copy = tensor.detach().clone() if is_needed or source or steps else tensor
+        if source is not None:
             source.tensor = copy
         for step in steps:
             assert step.found is not None
@@ -170,6 +172,7 @@ class InlineFormulas:
     def forget(self, tensor: Tensor) -> None:
         """Formulas start anew from this tensor."""
         self._traces.pop(tensor, None)
+        self._sources.pop(tensor, None)
 
     def source_of(self, tensor: Tensor) -> object:
         return self._trace_of(tensor).source
@@ -212,8 +215,13 @@ class InlineFormulas:
 
     def _end_alone(self, steps: Sequence[_Step]) -> None:
         for step in steps:
-            if self._open.pop(step, False) is None and step.found is not None:
-                self._report(step.found)
+            if (found := self._close(step)) is not None:
+                self._report(found)
+
+    def _close(self, step: _Step) -> Found | None:
+        found, step.found = step.found, None
+        self._open.pop(step, None)
+        return found
 
     def _end_with_linear_calls(self, trace: _Trace, result: Tensor) -> None:
         (step,) = trace.steps
@@ -228,23 +236,31 @@ class InlineFormulas:
             self._end_alone(trace.steps)
             return
         for step in trace.steps:
-            del self._open[step]
+            self._close(step)
         self._report(Found(call, output, place, trace.source.origin, call, output, is_module))
 
     def _trace_of(self, tensor: Tensor) -> _Trace:
         trace = self._traces.get(tensor)
-        if trace is None or not all(each in self._open for each in trace.steps):
-            trace = self._traces[tensor] = _Trace(_Source(tensor, self._origins.get(tensor)))
-        return trace
+        if trace is not None and all(each in self._open for each in trace.steps):
+            return trace
+        source = self._source(tensor) or _Source(tensor, self._origins.get(tensor))
+        self._sources[tensor] = weakref.ref(source)
+        return _Trace(source)
 
-    def _step(self, source: _Source, place: Place, found: Found | None) -> _Step:
-        self._open[step := _Step(source, place, found)] = None
+    def _is_followed(self, tensor: Tensor) -> bool:
+        return tensor in self._traces or self._source(tensor) is not None
+
+    def _source(self, tensor: Tensor) -> _Source | None:
+        return self._sources[tensor]() if tensor in self._sources else None
+
+    def _step(self, place: Place, found: Found | None) -> _Step:
+        self._open[step := _Step(place, found)] = None
         return step
 
     def _is_parameter(self, tensor: Tensor) -> bool:
         """A number, or a value for each channel, that does not come from the data."""
         is_vector = tensor.numel() in (1, *tensor.shape)
-        return is_vector and self._origins.get(tensor) is None and tensor not in self._traces
+        return is_vector and self._origins.get(tensor) is None and not self._is_followed(tensor)
 
 
 _LARGE, _SMALL = Node("input", value="large"), Node("input", value="small")

@@ -179,9 +179,11 @@ class FeedForward(nn.Module):
 
 
 def _is_decoding(input: Tensor) -> bool:
-    """A few tokens without gradients take longer to fuse than their passes do."""
-    is_plain = not (torch.is_grad_enabled() or is_traced()) and type(input) is Tensor
-    return is_plain and input.numel() < _FEW_INPUTS
+    """A few tokens without gradients are not worth fusing. In 16 bits they would round twice."""
+    if torch.is_grad_enabled() or is_traced() or type(input) is not Tensor:
+        return False
+    is_float32 = input.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_float32 and input.is_cpu and input.numel() < _FEW_INPUTS
 
 
 def _bound(layers: Any, before: Tensor) -> tuple[Formula, list[Any], float] | None:

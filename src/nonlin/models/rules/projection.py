@@ -16,7 +16,7 @@ from nonlin.ops import linear
 from nonlin.ops.linear import Applied, Projection
 from nonlin.ops.observing import is_observed
 
-_REASON = "a faster matrix product"
+_REASON = "nonlin's own matrix product"
 _SUM = Formula([X, UP], [X + UP])
 _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
 

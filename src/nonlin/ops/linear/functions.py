@@ -38,94 +38,94 @@ def evaluate(block: Any) -> Any:
 
 
 class NonlinLinear(torch.autograd.Function):
-    """It gets the weight's transpose and saves that, as torch's product does.
+    """input @ matrix + bias, where the matrix is the weight's transpose.
 
-    So if a hook sends one of a checkpoint's two runs to torch, no square weight is misread.
+    torch's product saves that too. So if a hook sends one of a checkpoint's two runs to torch, no
+    square weight is misread.
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
-        of_weight, _, of_input = ctx.needs_input_grad
-        ctx.save_for_backward(input if of_weight else None, weight if of_input else None)
-        ctx.is_transposed = weight.stride(1) != 1
+    def forward(ctx: Any, matrix: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+        of_matrix, _, of_input = ctx.needs_input_grad
+        ctx.save_for_backward(input if of_matrix else None, matrix if of_input else None)
+        ctx.layout = _layout(matrix)
         ctx.set_materialize_grads(False)
-        return slabs.forward(Projection(input, weight.T, bias))
+        return slabs.forward(Projection(input, matrix.T, bias))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:
             return None, None, None
-        input, weight = ctx.saved_tensors
-        is_plain = not torch.is_grad_enabled() and are_float32(grad_output, input, weight)
-        grad, grad_weight, grad_input = _as_matrix(grad_output), None, None
-        if weight is not None and is_plain:
-            grad_input = slabs.forward(Projection(grad_output, weight))
-        elif weight is not None:
-            grad_input = grad_output @ weight.T
+        input, matrix = ctx.saved_tensors
+        is_plain = not torch.is_grad_enabled() and are_float32(grad_output, input, matrix)
+        grad, grad_matrix, grad_input = _as_rows(grad_output), None, None
+        if matrix is not None and is_plain:
+            grad_input = slabs.forward(Projection(grad_output, matrix))
+        elif matrix is not None:
+            grad_input = grad_output @ matrix.T
         if input is not None and is_plain:
-            grad_weight = _like_weight(input.shape[-1], grad.shape[1], ctx.is_transposed)
-            slabs.add_product(grad_weight, _as_matrix(input).T, grad)
+            grad_matrix = _empty(*ctx.layout)
+            slabs.add_product(grad_matrix, _as_rows(input).T, grad)
         elif input is not None:
-            grad_weight = _as_matrix(input).T @ grad
-        return grad_weight, grad.sum(0) if ctx.needs_input_grad[1] else None, grad_input
+            grad_matrix = _as_rows(input).T @ grad
+        return grad_matrix, grad.sum(0) if ctx.needs_input_grad[1] else None, grad_input
 
 
 class NonlinBlock(torch.autograd.Function):
-    """The projection of a formula, of which some value needs a gradient."""
+    """The same for the result of a formula, of which some value needs a gradient."""
 
     @staticmethod
     def forward(
-        ctx: Any, work: Any, weight: Tensor, bias: Tensor | None, *tensors: Tensor
+        ctx: Any, work: Any, matrix: Tensor, bias: Tensor | None, *tensors: Tensor
     ) -> Tensor:
         formula, is_number, numbers = ctx.block = work
-        ctx.save_for_backward(*tensors, weight)
+        ctx.save_for_backward(*tensors, matrix)
         ctx.set_materialize_grads(False)
         hidden = Applied(formula, tuple(joined(is_number, tensors, numbers)))
-        return slabs.forward(Projection(hidden, weight.T, bias))
+        return slabs.forward(Projection(hidden, matrix.T, bias))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:
             return (None,) * len(ctx.needs_input_grad)
-        (formula, is_number, numbers), (*tensors, weight) = ctx.block, ctx.saved_tensors
-        _, of_weight, of_bias, *of_tensors = ctx.needs_input_grad
-        block = Projection(Applied(formula, tuple(joined(is_number, tensors, numbers))), weight.T)
+        (formula, is_number, numbers), (*tensors, matrix) = ctx.block, ctx.saved_tensors
+        _, of_matrix, of_bias, *of_tensors = ctx.needs_input_grad
+        hidden = Applied(formula, tuple(joined(is_number, tensors, numbers)))
         needs_grad = joined(is_number, of_tensors, [False] * len(numbers))
-        grad, grad_weight = _as_matrix(grad_output), None
-        if torch.is_grad_enabled() or not are_float32(grad_output, weight, *tensors):
-            grad_weight, grads = _in_torch(block, grad_output, needs_grad, of_weight)
+        grad = _as_rows(grad_output)
+        if torch.is_grad_enabled() or not are_float32(grad_output, matrix, *tensors):
+            hidden, needs_grad = _with_noise_drawn(hidden, needs_grad)
+            operation, grad_hidden = Pointwise(hidden.formula), grad_output @ matrix.T
+            grads = operation.gradients_in_torch(hidden.values, tuple(needs_grad), grad_hidden)
+            again = pointwise(hidden.formula, *hidden.values) if of_matrix else None
+            grad_matrix = None if again is None else _as_rows(again).T @ grad
         else:
-            if of_weight:
-                grad_weight = _like_weight(weight.shape[0], weight.shape[1], weight.stride(1) != 1)
-            grads = slabs.backward(
-                block, grad.contiguous(), needs_grad, None if grad_weight is None else grad_weight.T
-            )
+            grad_matrix = _empty(*_layout(matrix)) if of_matrix else None
+            grads = slabs.backward(hidden, matrix, grad.contiguous(), needs_grad, grad_matrix)
         found = iter(grads)
         spread = [next(found) if each else None for each in of_tensors]
-        return None, grad_weight, grad.sum(0) if of_bias else None, *spread
+        return None, grad_matrix, grad.sum(0) if of_bias else None, *spread
 
 
 _record_linear, _record_block = map(direct_apply, (NonlinLinear, NonlinBlock))
 
 
-def _in_torch(
-    block: Any, grad_output: Tensor, needs_grad: list[bool], of_weight: bool
-) -> tuple[Tensor | None, Any]:
-    """Gradients that can be differentiated again, or traced."""
-    (formula, values), weight = block.input, block.weight
-    if formula.noise is not None:
-        formula, values = noise.as_input(formula, values, values[0])
-        needs_grad = [*needs_grad, False]
-    grads = Pointwise(formula).gradients_in_torch(values, tuple(needs_grad), grad_output @ weight)
-    if not of_weight:
-        return None, grads
-    return _as_matrix(pointwise(formula, *values)).T @ _as_matrix(grad_output), grads
+def _with_noise_drawn(hidden: Applied, needs_grad: list[bool]) -> tuple[Applied, list[bool]]:
+    """The fallback cannot draw dropout's numbers itself."""
+    if hidden.formula.noise is None:
+        return hidden, needs_grad
+    formula, values = noise.as_input(hidden.formula, hidden.values, hidden.values[0])
+    return Applied(formula, tuple(values)), [*needs_grad, False]
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
+def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
 
-def _like_weight(rows: int, columns: int, is_transposed: bool) -> Tensor:
+def _layout(matrix: Tensor) -> tuple[int, int, bool]:
     """With any other strides than the weight's, autograd would copy its gradient."""
+    return matrix.shape[0], matrix.shape[1], matrix.stride(1) != 1
+
+
+def _empty(rows: int, columns: int, is_transposed: bool) -> Tensor:
     return slabs.empty(columns, rows).T if is_transposed else slabs.empty(rows, columns)

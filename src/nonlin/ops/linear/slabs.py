@@ -6,7 +6,6 @@ Here all leading dimensions are one, of tokens. A formula is the epilogue of the
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress
 from typing import Any
 
 import torch
@@ -45,28 +44,30 @@ def forward(block: Projection | Applied) -> Tensor:
 
 
 def backward(
-    block: Projection, grad_output: Tensor, needs_grad: Sequence[bool], grad_weight: Tensor | None
+    block: Applied,
+    matrix: Tensor,
+    grad_output: Tensor,
+    needs_grad: Sequence[bool],
+    grad_matrix: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of those values of a block's formula that need one. It fills `grad_weight`.
+    """For block @ matrix: the gradients of those values that need one. It fills `grad_matrix`.
 
     The derivative is the epilogue of the product that gives the hidden tensor's gradient. The same
-    pass computes the hidden tensor again, for the weight's.
+    pass computes the hidden tensor again, for the matrix's.
     """
-    assert type(block.input) is Applied
-    shape, (formula, values) = block.input.shape, block.input
-    formula = _backward_formula(formula, tuple(needs_grad), grad_weight is not None)
-    formula, values = _flat(Applied(formula, values), shape, trailing=1)
-    results = [empty(*shape) for _ in compress(needs_grad, needs_grad)]
-    grads = [each.view(-1, shape[-1]) for each in results]
+    formula = _backward_formula(block.formula, tuple(needs_grad), grad_matrix is not None)
+    formula, values = _flat(Applied(formula, block.values), block.shape, trailing=1)
+    results = [empty(*block.shape) for _ in range(sum(needs_grad))]
+    grads = [each.view(-1, block.shape[-1]) for each in results]
     for rows, units in _slabs(*grads[0].shape):
         outputs = [each[rows, units] for each in grads]
-        if grad_weight is not None:
+        if grad_matrix is not None:
             outputs.append(empty(*outputs[0].shape))
         parts, hidden = [_part(each, rows, units) for each in values], outputs[-1]
         epilogue = Epilogue(formula, [*parts, hidden], outputs)
-        addmm(hidden, None, grad_output[rows], block.weight[:, units], epilogue)
-        if grad_weight is not None:
-            add_product(grad_weight[:, units], grad_output[rows].T, hidden, rows.start > 0)
+        addmm(hidden, None, grad_output[rows], matrix[units].T, epilogue)
+        if grad_matrix is not None:
+            add_product(grad_matrix[units], hidden.T, grad_output[rows], rows.start > 0)
     return results
 
 
