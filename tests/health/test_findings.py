@@ -250,6 +250,17 @@ def test_a_new_batch_norm_in_evaluation_mode():
     ("make", "part", "reason"),
     [
         (lambda: nn.Sequential(mlp(last=16), torchscript.script(mlp())), "1", "TorchScript"),
+        (
+            lambda: around(lambda m, h: m.plain[0](h), plain=[nn.Linear(16, 16)]),
+            "(the model)",
+            "none of",
+        ),
+        (
+            lambda: around(lambda m, h: nonlin.get("x / norm(x, dim=-1, keepdim=True)")(h)),
+            "(the model)",
+            "rows",
+        ),
+        (lambda: around(lambda m, h: torch.vmap(torch.tanh)(h)), "(the model)", "torch.func"),
         (lambda: around(lambda m, h: h, spare=mlp()), "spare", "never ran"),
         (lambda: around(lambda m, h: nonlin.stochastic_gate(h)), "(the model)", "random"),
         (lambda: around(lambda m, h: h * m.gate(h[:2]).mean(), gate=mlp()), "gate.1", "enough"),
@@ -314,3 +325,63 @@ def test_nan_that_only_the_gradient_shows():
 def test_a_forward_without_named_arguments_gets_what_the_loss_does_not_need():
     model = module_of(lambda m, *inputs: m.net(inputs[0] + inputs[1]), net=mlp())
     assert nonlin.diagnose(model, [(X, X, CLASSES)], F.cross_entropy).verdict == "healthy"
+
+
+@pytest.mark.parametrize(
+    "cut", [torch.sign, torch.detach, lambda w: w.data, lambda w: (16 * w).round()]
+)
+def test_a_weight_that_is_cut_off_beside_its_bias(cut):
+    def network(change):
+        return around(
+            lambda m, h: F.linear(h, change(m.own.weight) / 8, m.own.bias), own=nn.Linear(16, 16)
+        )
+
+    assert [(each.kind, each.layer) for each in alarms(network(cut))] == [("no_gradient", "own")]
+    assert not kinds(network(lambda w: w + (cut(w) - w).detach()))
+
+
+def test_a_loss_that_is_made_anew_from_its_number():
+    def loss(y, labels):
+        return torch.tensor(F.cross_entropy(y, labels).item(), requires_grad=True)
+
+    assert kinds(mlp(), loss=loss) == ["no_gradient"]
+
+
+def test_a_shared_activation_is_not_taken_away_whole():
+    layers = {"first": nn.Linear(16, 16), "last": nn.Linear(16, 4), "act": nn.ReLU()}
+    (finding,) = alarms(module_of(lambda m, x: m.act(m.last(m.act(m.first(x)))), **layers))
+    assert finding.remedy.startswith("# Leave out the last relu")
+
+
+@pytest.mark.parametrize(
+    ("y", "loss"),
+    [
+        (CLASSES.where(torch.arange(256) % 5 == 0, -100), nn.CrossEntropyLoss(reduction="none")),
+        (F.one_hot(CLASSES).float(), nn.CrossEntropyLoss(reduction="sum")),
+        (CLASSES, nn.CrossEntropyLoss(torch.full((4,), 1e-3), reduction="none")),
+    ],
+)
+def test_no_weight_or_reduction_makes_a_new_network_look_as_if_it_had_learned(y, loss):
+    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4))
+    assert "saturation" in kinds(model, y, loss, 300 * X)
+
+
+def test_sound_networks_with_unusual_losses_and_parts():
+    assert not kinds(mlp(last=1), BINARY, nn.BCEWithLogitsLoss(pos_weight=torch.tensor(50.0)))
+    hinge = lambda y, t: F.relu(1 - (2 * t - 1) * y).mean()  # noqa: E731
+    assert not kinds(fitted(mlp(last=1), BINARY, hinge, 0.05, 300), BINARY, hinge)
+    target = module_of(
+        lambda m, x: m.online(x) + torch.no_grad()(m.target)(x), online=mlp(), target=mlp()
+    )
+    assert not kinds(target)
+    spectrum = nn.Parameter(torch.randn(9, dtype=torch.cfloat))
+    assert not kinds(around(lambda m, h: torch.fft.irfft(torch.fft.rfft(h) * m.own), own=spectrum))
+
+
+def test_an_average_of_probabilities_is_no_logit():
+    model = module_of(
+        lambda m, x: torch.stack([m.a(x), m.b(x)]).mean(0),
+        a=mlp(nn.Softmax(1)),
+        b=mlp(nn.Softmax(1)),
+    )
+    assert kinds(model) == ["output_activation"]

@@ -196,3 +196,10 @@ def test_a_check_keeps_nothing_alive_that_a_checkpoint_would_drop():
     plain = allocated(lambda: model(x)).peak
     with warnings.catch_warnings(action="ignore"), nonlin.monitor(model):
         assert allocated(lambda: model(x)).peak < 2.5 * plain
+
+
+def test_a_call_under_torch_func_is_no_step():
+    model = network()
+    with nonlin.monitor(model) as monitor:
+        gradient = torch.func.grad(lambda x: model(x).sum())(torch.randn(64, 8))
+    assert gradient.any() and monitor.steps == 0

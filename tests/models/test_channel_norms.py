@@ -47,6 +47,14 @@ def test_it_agrees_and_holds_one_tensor_for_each_convolution(norm, memory_format
     assert held(model.train(), x) < 5.3 * x.nbytes
 
 
+def test_a_transposed_sequence_gets_torchs_strides():
+    original, x = (
+        nn.Sequential(nn.BatchNorm1d(8), nn.SiLU()),
+        torch.randn(4, 50, 8).requires_grad_(),
+    )
+    assert accelerated(original)(x.mT).stride() == original(x.mT).stride()
+
+
 def test_a_large_mean_costs_no_precision():
     original = nn.Sequential(nn.Identity(), nn.BatchNorm1d(4), nn.Tanh())
     x = (torch.randn(16, 4, 50) + 3000).requires_grad_()

@@ -262,3 +262,16 @@ def test_a_trainers_checkpoint_and_the_commands_loader(tmp_path):
     assert tf.AutoConfig.from_pretrained(folder).n_embd == 16  # As a tokenizer reads it.
     assert model.transformer.h[0].mlp.act.beta != 1
     assert_same(load(str(folder)).model, model.eval().transformer)
+
+
+def test_a_layer_that_is_removed_after_a_partial_swap_fails_the_load(tmp_path):
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = LlamaModel(LlamaConfig(num_hidden_layers=2, **sizes))
+    nonlin.swap(model, "silu", "relu", layers="layers.0")
+    del model.layers[0]
+    model.config.num_hidden_layers = 1
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="had 2 layers"):
+        nonlin.from_pretrained(LlamaModel, tmp_path)

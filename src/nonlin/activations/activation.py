@@ -23,6 +23,7 @@ from nonlin.formula.writing import write_number
 from nonlin.ops import uses_kernel
 from nonlin.ops.elementwise import prepare_pointwise
 from nonlin.ops.in_place import through_a_copy
+from nonlin.ops.observing import is_observed, show
 from nonlin.ops.packed import prepare_packed
 from nonlin.ops.row_formulas import prepare_row_formula
 from nonlin.ops.shortcuts import Shortcuts, finished
@@ -236,6 +237,10 @@ class Activation[**P]:
 
 
 def _along_rows(formula: Formula, values: list[Any], inplace: bool) -> Any:
+    if is_observed():
+        return show(
+            formula, values, inplace, lambda: finished(_along_rows(formula, values, inplace))
+        )
     if not inplace:
         return prepare_row_formula(formula, values)
     return through_a_copy(lambda *copied: finished(prepare_row_formula(formula, copied)), values)

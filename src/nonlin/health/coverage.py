@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from nonlin.health.gradients import layer_of
 from nonlin.health.record import Record
 
 
@@ -14,7 +15,9 @@ def unseen_parts(model: nn.Module, record: Record) -> dict[str, str]:
         return {}
     steps = [path.split(".") for path in record.ran]
     entered = {".".join(names[:count]) for names in steps for count in range(len(names) + 1)}
-    return dict(_unseen_modules(model, "", entered, set())) | record.unseen
+    flow = record.flow
+    hidden = {layer_of(name): why for name, why in flow.hidden.items() if name not in flow.ran}
+    return dict(_unseen_modules(model, "", entered, set())) | hidden | flow.unseen | record.unseen
 
 
 def _unseen_modules(

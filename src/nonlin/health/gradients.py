@@ -1,7 +1,7 @@
 """Which trainable layers get no gradient, and what stops it on its way to them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from nonlin.health import remedies
 from nonlin.health.findings import Finding
+from nonlin.health.outputs import LOSS
 from nonlin.health.progress import look_trained
 from nonlin.models.internals import is_inside_function
 from nonlin.models.mode import tensors_in
@@ -32,12 +33,15 @@ class Stop(NamedTuple):
 
 @dataclass
 class Flow:
-    """Over all passes: the layers that ran, by their paths, and why some got no gradient."""
+    """Over all passes: the weights that were used, by their names, and why some got no gradient."""
 
     ran: dict[str, None] = field(default_factory=dict)
     reached: set[str] = field(default_factory=set)
     # With None for a gradient that arrived as zero, for no known reason.
     stopped: dict[str, Stop | None] = field(default_factory=dict)
+    # Weights whose gradient could not be seen in some use, and modules, each with the reason.
+    hidden: dict[str, str] = field(default_factory=dict)
+    unseen: dict[str, str] = field(default_factory=dict)
     # The first layer in backward whose gradient had NaN or infinity.
     non_finite: str | None = None
     # Then a loss scaler makes gradients overflow now and then, by design.
@@ -47,12 +51,14 @@ class Flow:
         self.ran |= other.ran
         self.reached |= other.reached
         self.stopped |= other.stopped
+        self.hidden |= other.hidden
+        self.unseen |= other.unseen
         self.non_finite = self.non_finite or other.non_finite
         self.has_float16 |= other.has_float16
 
 
 class Gradients:
-    """Follows one forward pass and its backward."""
+    """Follows one forward pass and its backward, by the gradient at each use of a weight."""
 
     def __init__(self, model: nn.Module, flow: Flow) -> None:
         self._flow = flow
@@ -62,66 +68,91 @@ class Gradients:
         self.used: set[Tensor] = set()
         self._uses: list[tuple[str, Any]] = []
         self._stops: list[tuple[Stop, Any]] = []
-        self._without_grad: dict[str, tuple[Tensor, str]] = {}
+        # The weights that ran under no_grad, each with the module that used it.
+        self._without_grad: dict[Tensor, str] = {}
         self._arrived: set[str] = set()
 
     def note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any, module: str) -> None:
         given, results = tensors_in([*args, *kwargs.values()]), tensors_in([result])
-        weights = [each for each in given if isinstance(each, nn.Parameter) and each in self._names]
-        self.used.update(weights)
-        if not results or name.endswith(_IGNORING_VALUES) or name.startswith("new_"):
+        weights = [each for each in given if isinstance(each, nn.Parameter)]
+        self.used.update(each for each in weights if each in self._names)
+        if name.endswith(_IGNORING_VALUES) or name.startswith("new_"):
+            return
+        if not results and name not in ("item", "tolist"):
             return
         tracked = [each for each in results if each.grad_fn is not None]
+        stop = None
         if name in _FLAT or not tracked:
-            function = (
-                "no_grad" if not torch.is_grad_enabled() else "data" if name == "get" else name
+            function = {"get": "data"}.get(name, name) if torch.is_grad_enabled() else "no_grad"
+            stop = Stop(function, module)
+            self._stops += [(stop, base_of(e).grad_fn or e.grad_fn) for e in given if e.grad_fn]
+        names = [self._names[e] for e in weights if e.requires_grad and e in self._names]
+        if stop is not None:
+            self._stop_at_weights(
+                [e for e in weights if e.requires_grad and e in self._names], stop
             )
-            nodes = [base_of(each).grad_fn or each.grad_fn for each in given if each.grad_fn]
-            self._stops += [(Stop(function, module), node) for node in nodes]
-        weight = next((each for each in weights if each.requires_grad), None)
-        if weight is None:
-            return
-        layer = self._names[weight].rpartition(".")[0] or self._names[weight]
-        if tracked:
-            self._flow.ran[layer] = None
-            for each in tracked:
-                # A view's hooks are lost when it is overwritten.
-                each = base_of(each) if base_of(each).grad_fn else each
-                each.register_hook(partial(self._arrive, layer))
+        elif names:
+            self._flow.ran |= dict.fromkeys(names)
+            # A view's hooks are lost when it is overwritten.
+            for each in (base_of(e) if base_of(e).grad_fn else e for e in tracked):
+                each.register_hook(partial(self._arrive, names))
                 self.edges.append(get_gradient_edge(each))
-                self._uses.append((layer, each.grad_fn))
-        elif not (torch.is_grad_enabled() or is_inside_function()):
-            self._without_grad.setdefault(layer, (weight, module))
+                self._uses += [(weight, each.grad_fn) for weight in names]
+        elif any(each.requires_grad for each in weights) and module != LOSS:
+            self._flow.unseen[module or "(the model)"] = (
+                "it uses a weight that is none of the model's parameters"
+            )
 
-    def _arrive(self, layer: str, gradient: Tensor | None) -> None:
+    def _stop_at_weights(self, weights: list[Tensor], stop: Stop) -> None:
+        """That counts only for a weight whose other uses give it no gradient either."""
+        for weight in (each for each in weights if each.ndim > 1):
+            if is_inside_function():
+                reason = "its gradient is hidden by an autograd.Function or a reentrant checkpoint"
+                self._flow.hidden[self._names[weight]] = reason
+            elif stop.function == "no_grad":
+                self._without_grad.setdefault(weight, stop.module)
+            elif stop.function in _FLAT or stop.function in ("detach", "data"):
+                self._flow.ran[self._names[weight]] = None
+                self._flow.stopped[self._names[weight]] = stop
+
+    def _arrive(self, names: list[str], gradient: Tensor | None) -> None:
         if gradient is None:
             return
-        self._arrived.add(layer)
-        is_dense = gradient.layout == torch.strided and gradient.numel()
-        ends = [float(each) for each in gradient.detach().aminmax()] if is_dense else [1.0]
+        self._arrived.update(names)
+        ends = [1.0]
+        if gradient.layout == torch.strided and gradient.numel():
+            real = gradient.detach().abs() if gradient.is_complex() else gradient.detach()
+            ends = [float(each) for each in real.aminmax()]
         if any(ends):
-            self._flow.reached.add(layer)
+            self._flow.reached.update(names)
         self._flow.has_float16 |= gradient.dtype == torch.float16
         if not all(map(math.isfinite, ends)):
-            self._flow.non_finite = self._flow.non_finite or layer
+            self._flow.non_finite = self._flow.non_finite or layer_of(names[0])
 
     def settle(self) -> None:
-        """After backward. If no stop explains a layer, the loss does not use its output."""
-        missed = [(layer, node) for layer, node in self._uses if layer not in self._flow.reached]
+        """After backward. If no stop explains a weight, the loss does not use its output."""
+        flow = self._flow
+        missed = [(name, node) for name, node in self._uses if name not in flow.reached]
         for stop, start in self._stops if missed else ():
             behind = _behind(start)
-            for layer, node in missed:
-                if node in behind and (stop.function in _FLAT) == (layer in self._arrived):
-                    self._flow.stopped.setdefault(layer, stop)
-        zeros = [layer for layer, _ in missed if layer in self._arrived]
+            for name, node in missed:
+                if node in behind and (stop.function in _FLAT) == (name in self._arrived):
+                    flow.stopped.setdefault(name, stop)
+        zeros = [name for name, _ in missed if name in self._arrived]
         if zeros and not self._has_branch_that_starts_at_zero():
-            self._flow.stopped = dict.fromkeys(zeros) | self._flow.stopped
-        # Trained weights under no_grad are a frozen backbone or a teacher.
-        if not look_trained(weight for weight, _ in self._without_grad.values()):
-            for layer, (weight, module) in self._without_grad.items():
-                if weight.ndim > 1 and layer not in self._flow.ran:
-                    self._flow.ran[layer], self._flow.stopped[layer] = None, Stop("no_grad", module)
+            flow.stopped = dict.fromkeys(zeros) | flow.stopped
+        idle = {w: m for w, m in self._without_grad.items() if self._names[w] not in flow.ran}
+        if idle and not look_trained(idle) and not self._are_a_copy(idle):
+            for weight, module in idle.items():
+                flow.ran[self._names[weight]] = None
+                flow.stopped[self._names[weight]] = Stop("no_grad", module)
         self.edges, self._uses, self._stops = [], [], []
+
+    def _are_a_copy(self, weights: Iterable[Tensor]) -> bool:
+        """A target network has the layers of one that learns, under another first name."""
+        kinds = {each: (name.partition(".")[2], each.shape) for each, name in self._names.items()}
+        learning = {kinds[each] for each in self.used if self._names[each] in self._flow.ran}
+        return all(kinds[each] in learning for each in weights)
 
     def _has_branch_that_starts_at_zero(self) -> bool:
         """As LoRA's does. The zero weight gets a gradient, and after one step so do the others."""
@@ -129,6 +160,10 @@ class Gradients:
             "bias" not in self._names[each] and each.requires_grad and not each.any()
             for each in self.used
         )
+
+
+def layer_of(weight: str) -> str:
+    return weight.rpartition(".")[0] or weight
 
 
 def _behind(start: Any) -> set[Any]:
@@ -142,18 +177,19 @@ def _behind(start: Any) -> set[Any]:
 
 def judge(flow: Flow, reports_zeros: bool) -> Iterator[Finding]:
     """`reports_zeros` is about a gradient that arrives as zero for no known reason."""
-    by_stop: dict[Stop | None, list[str]] = {}
-    for layer in flow.ran:
-        if layer in flow.stopped and layer not in flow.reached:
-            by_stop.setdefault(flow.stopped[layer], []).append(layer)
-    for stop, layers in by_stop.items():
+    by_stop: dict[Stop | None, dict[str, None]] = {}
+    for name in flow.ran:
+        if name in flow.stopped and name not in flow.reached:
+            by_stop.setdefault(flow.stopped[name], {})[layer_of(name)] = None
+    total = len({*map(layer_of, flow.ran)})
+    for stop, (*layers,) in by_stop.items():
         if stop is None and not reports_zeros:
             continue
-        share = len(layers) / len(flow.ran)
+        share = len(layers) / total
         cause = "It arrives as exactly zero."
         if stop is not None:
             cause = f"It stops at {stop.function} in {stop.module or 'the model'}."
-        evidence = f"{len(layers)} of {len(flow.ran)} trainable layers get no gradient. {cause}"
+        evidence = f"{len(layers)} of {total} trainable layers get no gradient. {cause}"
         remedy = remedies.restore_gradient(
             stop and stop.function, stop is not None and stop.function in _FLAT
         )

@@ -17,6 +17,7 @@ from nonlin.health.report import NOT_ENOUGH_DATA, Diagnosis
 from nonlin.health.walker import Hook
 from nonlin.health.watcher import Watcher, is_broken
 from nonlin.models.acceleration import require_module
+from nonlin.ops.guard import transforms_are_active
 from nonlin.ops.observing import after_backward
 from nonlin.workloads.runner import float_tensors, loss_of
 
@@ -101,6 +102,8 @@ class Monitor:
         if self._is_in_forward:  # The last one was interrupted.
             self._end_check()
         if not model.training or not torch.is_grad_enabled() or model is not self._watcher.model:
+            return
+        if transforms_are_active():  # Its tensors cannot be read.
             return
         step, self.steps = self.steps, self.steps + 1
         self._is_step = True

@@ -1,16 +1,19 @@
-"""Whether a model's last activation suits its loss and its targets, and how well it fits them."""
+"""Whether a model's last activation suits its loss and its targets."""
 
 import math
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nonlin.health import remedies
 from nonlin.health.curve import Curve
 from nonlin.health.findings import Finding, Severity
+from nonlin.health.progress import fit_of
+from nonlin.models.mode import tensors_in
 
 LOSS = "(the loss)"
 # These keep a tensor's values, or all but a few.
@@ -18,6 +21,7 @@ _KEEPING = frozenset(
     "view reshape flatten squeeze unsqueeze transpose permute contiguous getitem clone to float "  # noqa: SIM905
     "double dropout".split()
 )
+_AVERAGING = re.compile(r"mean|amax|stack|cat|.*_pool\dd")
 _ON_LOGITS = {"cross_entropy": "softmax", "binary_cross_entropy_with_logits": "sigmoid"}
 _ON_VALUES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "sub", "rsub"})
 _LOSSES = frozenset({*_ON_LOGITS, *_ON_VALUES, "nll_loss", "kl_div", "binary_cross_entropy"})
@@ -32,7 +36,8 @@ class Ending(NamedTuple):
 
     site: str
     activation: str
-    remedy: str
+    # Asked for once the pass is over, when it is known how often a module has run.
+    remedy: Callable[[], str]
     # None for a softmax, which has the shape of its input, its dimension, and what that came from.
     curve: Curve | None = None
     shape: tuple[int, ...] = ()
@@ -62,25 +67,21 @@ class Outputs:
     def note(
         self, name: str, args: Any, kwargs: dict[str, Any], result: Any, in_loss: bool
     ) -> None:
-        x, target = [*args, *[kwargs[k] for k in ("input", "target") if k in kwargs], None, None][
-            :2
-        ]
-        if not isinstance(x, Tensor) or not isinstance(result, Tensor):
+        given = tensors_in([*args[:2], *[kwargs[k] for k in ("input", "target") if k in kwargs]])
+        if not given or not isinstance(result, Tensor):
             return
-        ending = self.endings.get(x)
-        is_softmax = ending is not None and ending.curve is None
-        if ending is not None and (name in _KEEPING or (is_softmax and name in ("add", "clamp"))):
+        ending = self.endings.get(given[0])
+        if ending is not None and _keeps(name, ending, [*map(self.endings.get, given[1:])]):
             self.endings[result] = ending
-        elif is_softmax and name == "log":
+        elif ending is not None and ending.curve is None and name == "log":
             self.endings[result] = ending._replace(activation="log_softmax")
-        elif name in _LOSSES and isinstance(target, Tensor) and target.numel():
+        elif name in _LOSSES and len(given) == 2 and given[1].numel():
+            x, target = sorted(given, key=lambda each: not each.requires_grad)
             if name.endswith("sub") and not (in_loss and x.requires_grad != target.requires_grad):
                 return
-            if not x.requires_grad and target.requires_grad:
-                x, target = target, x
             self.predicts(x)
             self._check_loss(name, x.detach(), self.endings.get(x), target.detach())
-            self._note_fit(name, x.detach(), target.detach(), result.detach(), kwargs)
+            self._note_fit(name, x.detach(), target.detach(), kwargs.get("ignore_index", -100))
 
     def predicts(self, tensor: Tensor) -> None:
         """The tensor is the model's output, or a loss takes it."""
@@ -88,15 +89,14 @@ class Outputs:
         if ending is None or ending.curve is not None:
             return
         self.predicting.add(ending.site)
-        if len(ending.shape) != 2:
-            return
-        if ending.shape[ending.dim] == 1:
+        is_matrix = len(ending.shape) == 2
+        if is_matrix and ending.shape[ending.dim] == 1:
             evidence = f"A {ending.activation} over one class is constant, whatever its input."
             self._add(ending, "error", evidence, remedies.ONE_CLASS)
-        elif ending.dim == 0:
+        elif ending.dim == 0 and (is_matrix or (ending.shape[1:] and "log" in ending.activation)):
             evidence = f"The {ending.activation} runs over the samples of a batch, not the classes."
             self._add(ending, "warning", evidence, remedies.CLASS_DIMENSION)
-        elif ending.earlier is not None:
+        elif is_matrix and ending.earlier is not None:
             self._check_logits(ending.earlier, ending.activation, "softmax")
 
     def _check_loss(self, name: str, x: Tensor, ending: Ending | None, target: Tensor) -> None:
@@ -119,7 +119,7 @@ class Outputs:
                     f"{ending.activation} gives values from {low:.3g} to {high:.3g}, and "
                     f"{share:.0%} of the targets lie beyond."
                 )
-                self._add(ending, "warning", evidence, ending.remedy, share)
+                self._add(ending, "warning", evidence, ending.remedy(), share)
 
     def _check_logits(self, ending: Ending, user: str, own: str) -> None:
         low, high = ending.range
@@ -132,45 +132,20 @@ class Outputs:
         else:
             return
         evidence = f"The output of {ending.activation} goes into {user}, {effect}."
-        self._add(ending, "warning", evidence, ending.remedy)
+        self._add(ending, "warning", evidence, ending.remedy())
 
-    def _note_fit(
-        self, name: str, x: Tensor, target: Tensor, loss: Tensor, kwargs: dict[str, Any]
-    ) -> None:
-        """The loss, and that of the best constant prediction."""
-        if name in _ON_VALUES:
-            if x.shape == target.shape and x.ndim and len(x) > 1:
-                errors, values = (x - target).float(), target.float()
-                self._add_fit(float(errors.square().mean()), float(values.var(0).mean()))
+    def _note_fit(self, name: str, x: Tensor, target: Tensor, ignore_index: int) -> None:
+        if (fit := fit_of(name, x, target, ignore_index)) is None:
             return
-        if name == "kl_div":
-            return
-        classes, value = x.shape[min(1, x.ndim - 1)] if x.ndim else 1, float(loss.mean())
-        if name.startswith("binary"):
-            shares = torch.stack([share := target.float().mean(), 1 - share])
-            classes = 2
-        elif target.is_floating_point():
-            shares = target.movedim(min(1, x.ndim - 1), 0).reshape(classes, -1).float().mean(1)
-        else:
-            target = target[(target >= 0) & (target < classes)]
-            shares = target.bincount() / max(len(target), 1)
-        if kwargs.get("reduction") == "sum":
-            value /= max(target.numel(), 1)
-        self._add_fit(value, float(torch.special.entr(shares).sum()))
-        even = math.log(max(classes, 2))
-        if value > 3 * even + 2 and name != "binary_cross_entropy":
+        self._fit |= {key: self._fit.get(key, 0) + getattr(fit, key) for key in ("loss", "guess")}
+        if fit.even is not None and fit.loss > 3 * fit.even + 2:
             evidence = (
-                f"The loss is {value:.3g}, where equal logits would give {even:.3g}: the "
+                f"The loss is {fit.loss:.3g}, where equal logits would give {fit.even:.3g}: the "
                 f"predictions are confident and wrong. The logits' deviation is {x.std():.3g}."
             )
-            finding = Finding(
-                "huge_logits", LOSS, "warning", value, evidence, remedies.SMALLER_HEAD
-            )
+            remedy = remedies.SMALLER_HEAD
+            finding = Finding("huge_logits", LOSS, "warning", fit.loss, evidence, remedy)
             self._findings.setdefault(finding.kind, finding)
-
-    def _add_fit(self, loss: float, guess: float) -> None:
-        for name, value in (("loss", loss), ("guess", guess)):
-            self._fit[name] = self._fit.get(name, 0) + value
 
     def _add(
         self,
@@ -184,3 +159,12 @@ class Outputs:
         self._findings.setdefault(
             site, Finding("output_activation", site, severity, value, evidence, remedy)
         )
+
+
+def _keeps(name: str, ending: Ending, others: list[Ending | None]) -> bool:
+    """Whether this call's result is still within the ending's range, or close to it."""
+    if name in _KEEPING or (ending.curve is None and name in ("add", "clamp", "truediv", "div")):
+        return True
+    # Some networks pool a ReLU's maps into their logits, and learn well.
+    is_bounded = ending.curve is None or ending.curve.shape.squashes
+    return bool(_AVERAGING.fullmatch(name)) and None not in others and is_bounded

@@ -39,6 +39,7 @@ class Diagnosis(Report):
     unseen: Mapping[str, str] = field(default_factory=dict)
     # How many softmaxes and choices of experts were judged.
     softmaxes: int = 0
+    has_seen_loss: bool = False
     # Under `monitor`: the step that it describes, and the figures of the checks up to it.
     step: int | None = None
     history: plots.History = field(default_factory=dict, compare=False)
@@ -49,8 +50,6 @@ class Diagnosis(Report):
         notes = ["Padding is left out of every figure."] * record.is_masked
         if not layers:
             notes.append("No activation ran." if record.passes else "The model has not run yet.")
-        elif not record.fit:
-            notes.append("No loss of torch's was seen, so the output was not held against one.")
         few = (
             f"there is {NOT_ENOUGH_DATA}: a site needs {limits.min_samples} samples or tokens, "
             "and an image counts as 4"
@@ -60,7 +59,16 @@ class Diagnosis(Report):
             judge(model, layers, record, limits) if record.passes or record.non_finite else []
         )
         softmaxes = sum(e.sums["rows"] >= limits.min_samples for e in record.softmaxes.values())
-        return cls(layers, findings, limits, notes, type(model).__name__, unseen, softmaxes)
+        return cls(
+            layers,
+            findings,
+            limits,
+            notes,
+            type(model).__name__,
+            unseen,
+            softmaxes,
+            bool(record.fit),
+        )
 
     @property
     def verdict(self) -> str:
@@ -111,7 +119,10 @@ class Diagnosis(Report):
         parts: dict[str, list[str]] = {}
         for name, reason in self.unseen.items():
             parts.setdefault(reason, []).append(name)
-        return [f"Not checked: {_listed(names)}; {reason}." for reason, names in parts.items()]
+        notes = [f"Not checked: {_listed(names)}; {reason}." for reason, names in parts.items()]
+        if self.layers and not self.has_seen_loss:
+            notes.append("No loss of torch's was seen, so the output was not held against one.")
+        return notes
 
     def _notes_on_silence(self) -> list[str]:
         judged = [layer for layer in self.layers if layer.enough_data and layer.dead is not None]

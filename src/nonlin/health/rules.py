@@ -56,8 +56,17 @@ def judge(
     found = [*causes, *stopped, *found, *[each for each in endings if each not in causes]]
     if found and (learned or look_trained(model.parameters())):
         is_ruined = any(f.severity == "error" and f.kind in _RUINING for f in found)
-        keeps_weights = not is_ruined if learned is None else learned
-        found = [_after_training(each, layers, keeps_weights, bool(learned)) for each in found]
+        # On a noisy task, even a little below a constant's loss may be all that there is to gain.
+        keeps_weights = not is_ruined if learned is None else bool(has_learned(record.fit, 0.97))
+        may_be_perfect = keeps_weights and learned is None
+        found = [
+            _noted(each)
+            if (learned and each.kind in _OVERCOME)
+            or (may_be_perfect and _fits_perfection(each, layers))
+            else each
+            for each in found
+        ]
+        found = [_after_training(each, layers, keeps_weights) for each in found]
     return sorted(found, key=lambda finding: -SEVERITIES.index(finding.severity))
 
 
@@ -70,13 +79,22 @@ def _evaluation_mode(model: nn.Module, severity: Severity) -> Iterator[Finding]:
         yield Finding("evaluation_mode", norms[0], severity, len(norms), evidence, remedies.TRAIN)
 
 
-def _after_training(
-    finding: Finding, layers: Sequence[Layer], keeps_weights: bool, has_learned: bool
-) -> Finding:
+def _fits_perfection(finding: Finding, layers: Sequence[Layer]) -> bool:
+    """A network that makes no mistake has a saturated output, and may get no gradient at all."""
+    outputs = [each.name for each in layers if "inner" not in each.site.roles]
+    is_zero = finding.remedy == remedies.restore_gradient(None, False) and finding.value == 1
+    return is_zero or (finding.kind == "saturation" and finding.layer in outputs)
+
+
+def _noted(finding: Finding) -> Finding:
+    if finding.severity == "info":
+        return finding
+    evidence = f"{finding.evidence} A network that has learned may well show that."
+    return replace(finding, severity="info", evidence=evidence)
+
+
+def _after_training(finding: Finding, layers: Sequence[Layer], keeps_weights: bool) -> Finding:
     """What training has done calls for a lower learning rate, and what it has gained is kept."""
-    if has_learned and finding.kind in _OVERCOME and finding.severity != "info":
-        evidence = f"{finding.evidence} The network has learned all the same."
-        finding = replace(finding, severity="info", evidence=evidence)
     if "# erases" not in finding.remedy:
         return finding
     if not keeps_weights:

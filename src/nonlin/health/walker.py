@@ -18,6 +18,7 @@ from nonlin.models.entry import observed
 from nonlin.models.interception import AMBIGUOUS, Call, Interceptor, is_signal
 from nonlin.models.mode import tensors_in
 from nonlin.models.naming import name_of
+from nonlin.ops.guard import transforms_are_active
 from nonlin.ops.observing import is_observed
 from nonlin.workloads.runner import float_tensors
 
@@ -122,7 +123,7 @@ class Walker(Interceptor):
         self._inline = InlineFormulas(self.origins, self._arrive)
 
     def operation(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in METADATA or not self._running:
+        if func in METADATA or not self._running or transforms_are_active():
             return func(*args, **kwargs)
         inline, trace = self._inline, self._inline.following(func, args, kwargs, self.place)
         if trace is None:
@@ -144,6 +145,9 @@ class Walker(Interceptor):
 
     def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
         if is_linear(call.formula) or not self._running:
+            return run()
+        if transforms_are_active():
+            self.unreadable("it runs inside a torch.func transform")
             return run()
         origin = self.origins.get(call.x)
         is_known = call.function not in AMBIGUOUS or bool(origin and origin.is_layer)

@@ -1,6 +1,7 @@
 """Gathering the statistics of every site, over any number of forward and backward passes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from nonlin.health import recurrent, remedies, sampling
 from nonlin.health.curve import Curve
-from nonlin.health.gradients import Gradients
+from nonlin.health.gradients import Gradients, layer_of
 from nonlin.health.inline import Found, is_torchs_activation
 from nonlin.health.masks import Mask
 from nonlin.health.origins import Origin
@@ -23,6 +24,7 @@ from nonlin.health.softmaxes import Softmax, attention_weights
 from nonlin.health.walker import Walker
 from nonlin.models.interception import Call, is_signal
 from nonlin.models.naming import name_of
+from nonlin.ops.guard import transforms_are_active
 from nonlin.workloads.runner import float_tensors
 
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
@@ -46,6 +48,7 @@ class Watcher(Walker):
         self._choices: list[tuple[tuple[str, int], Softmax, int]] = []
         # For each recurrent cell and each of its steps, whether its state had a history.
         self._attached: dict[str, list[bool]] = {}
+        self._calls: Counter[nn.Module] = Counter()
         self._suspect: tuple[str, str] | None = None
         self._has_bad_input = self._in_loss = False
 
@@ -76,7 +79,7 @@ class Watcher(Walker):
             if is_inner and key[0] not in self._outputs.predicting:
                 record.add_softmax(key, softmax)
         for cell, steps in self._attached.items():
-            if len(steps) > 2 and not any(steps) and cell in record.flow.ran:
+            if len(steps) > 2 and not any(steps) and cell in map(layer_of, record.flow.ran):
                 record.findings.setdefault(cell, recurrent.detached(cell, len(steps)))
         # A module may well make an infinity for a mask. It counts if it reaches what matters.
         if self._suspect is not None and record.non_finite is None:
@@ -92,6 +95,9 @@ class Watcher(Walker):
 
     def returned(self, module: nn.Module, output: object) -> None:
         self.record.ran.add(self.paths[module])
+        self._calls[module] += 1
+        if transforms_are_active():
+            return
         if self._suspect is None and any(map(is_broken, float_tensors(output))):
             weights = [*module.parameters(), *module.buffers()]
             cause = "weights" if any(map(is_broken, weights)) else "arithmetic"
@@ -184,9 +190,15 @@ class Watcher(Walker):
         whole, module = found.whole, found.place.module
         is_module = found.is_module or is_torchs_activation(module)
         activation = found.call.function or name_of(found.call.formula)
-        remedy = remedies.remove(activation, self.paths[module], is_module)
+        remedy = partial(self._removal, activation, module, is_module)
         if whole.up is None:
             self._outputs.endings[found.result] = Ending(name, activation, remedy, Curve.of(whole))
+
+    def _removal(self, activation: str, module: nn.Module, is_module: bool) -> str:
+        """A module that runs more than once is a hidden layer's activation too."""
+        return remedies.remove(
+            activation, self.paths[module], is_module and self._calls[module] <= 1
+        )
 
     def _note_softmax(self, name: str, x: Tensor, dim: Any, result: Tensor) -> None:
         if dim is None:  # What torch takes then.
@@ -194,7 +206,7 @@ class Watcher(Walker):
         if not isinstance(dim, int) or not x.ndim:
             return
         site, module, endings = self.name_here(name), self.place.module, self._outputs.endings
-        remedy = remedies.remove(name, self.paths[module], is_torchs_activation(module))
+        remedy = partial(self._removal, name, module, is_torchs_activation(module))
         endings[result] = Ending(site, name, remedy, None, x.shape, dim % x.ndim, endings.get(x))
         if self._in_loss:
             self._outputs.predicts(result)

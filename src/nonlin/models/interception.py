@@ -90,6 +90,8 @@ class Interceptor(TorchFunctionMode):
             alone = _without_product(formula) if self.deaf == 1 else None
             if self.deaf == 1 and formula.noise is not None and RATE not in formula.variables:
                 self.unreadable("its activation is random")
+            if self.deaf == 1 and formula.reduces:
+                self.unreadable("its activation looks along rows")
             if alone is None or not is_signal(values[0]):
                 return run()
             x, *rest = values

@@ -13,7 +13,15 @@ from nonlin.models.redirection import Redirection
 from nonlin.models.swap_data import Custom, decode
 from nonlin.models.swap_naming import config_tree
 from nonlin.models.swap_places import Place, leave_fast_paths
-from nonlin.models.swap_saving import RECORD, is_locked, pretrained_models, unlock, update_config
+from nonlin.models.swap_saving import (
+    LENGTHS,
+    RECORD,
+    is_locked,
+    lengths_of,
+    pretrained_models,
+    unlock,
+    update_config,
+)
 from nonlin.workloads.pretrained import require
 
 _HUB_OPTIONS = "cache_dir force_download local_files_only proxies revision subfolder token"
@@ -85,6 +93,7 @@ def _load(
 
     def build(cls: type, /, *args: Any, **kwargs: Any) -> nn.Module:
         model = model_class(*args, **kwargs)
+        _require_same_layers(model)
         with torch.device("cpu"):
             places.extend(Place(path, decode(data, custom)) for path, data in _recorded(model))
         for place in places:
@@ -104,6 +113,17 @@ def _load(
     if lost := sorted(key for key in info["missing_keys"] if key.startswith(inside)):
         raise ValueError(f"The checkpoint lacks {lost[0]}, which a swapped activation needs.")
     return model, info
+
+
+def _require_same_layers(model: nn.Module) -> None:
+    for part in pretrained_models(model):
+        saved = vars(part.config).get(LENGTHS, {}).get(type(part).__name__, {})
+        for path, length in lengths_of(part).items():
+            if saved.get(path, length) != length:
+                raise ValueError(
+                    f"{path} had {saved[path]} layers when it was swapped and has {length} now, so "
+                    "the swaps cannot be placed. Add or remove layers before you swap."
+                )
 
 
 def _unsaved_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:

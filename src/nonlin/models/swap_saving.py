@@ -13,6 +13,8 @@ from nonlin.models.swap_places import swapped_places
 
 # For each class of model that shares the config, its swaps as pairs of a path and what is there.
 RECORD = "nonlin_swaps"
+# Likewise the lengths of its lists of layers, in which a path is only a position.
+LENGTHS = "nonlin_lengths"
 
 _NOTICE = "nonlin_notice"
 _MESSAGE = (
@@ -53,6 +55,7 @@ def update_config(model: Any) -> None:
     for config in (*tree, *(part.config for part in parts)):
         unlock(config)
         vars(config).pop(RECORD, None)
+        vars(config).pop(LENGTHS, None)
     if rename_activations(model, list(swapped_places(model))):
         # What is left are parts with a copy of the config, which can be saved alone.
         parts = [part for part in parts if not any(part.config is each for each in tree)]
@@ -63,8 +66,18 @@ def update_config(model: Any) -> None:
         name = type(part).__name__
         # Of two that differ, nothing tells which one was saved.
         record[name] = swaps if record.get(name, swaps) == swaps else None
+        vars(part.config).setdefault(LENGTHS, {})[name] = lengths_of(part)
     for config in (*tree, *(part.config for part in parts)):
         _lock(config)
+
+
+def lengths_of(model: nn.Module) -> dict[str, int]:
+    modules = model.named_modules()
+    return {
+        path.replace("_orig_mod.", ""): len(m)
+        for path, m in modules
+        if isinstance(m, nn.ModuleList)
+    }
 
 
 def forget_source(model: Any) -> None:

@@ -68,7 +68,7 @@ def _is_served(input: Any, *vectors: Any) -> bool:
         are_float32(x, *vectors)
         and all(each is None or each.shape == x.shape[1:2] for each in vectors)
         and x.shape[2:].numel() > 1
-        and (x.is_contiguous() or x.movedim(1, -1).is_contiguous())
+        and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
     )
 
 
