@@ -59,7 +59,7 @@ def assert_same(one, other):
     torch.testing.assert_close(output(one), output(other), atol=2e-4, rtol=2e-4)
 
 
-def reloaded(model, folder, *, is_named, **kwargs):
+def reloaded(model, folder, *, is_named, auto=tf.AutoModel, **kwargs):
     """Saved and loaded: by transformers if the config names the activation, or else by nonlin."""
     model.save_pretrained(folder)
     cls = getattr(tf, type(model).__name__)
@@ -67,7 +67,7 @@ def reloaded(model, folder, *, is_named, **kwargs):
         assert "nonlin" not in (folder / "config.json").read_text()
         again = cls.from_pretrained(folder)
     else:
-        for plain in (cls, tf.AutoModel):
+        for plain in (cls, auto):
             with pytest.raises(ValueError, match=r"nonlin\.from_pretrained"):
                 plain.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
         again = nonlin.from_pretrained(cls, folder, **kwargs)
@@ -151,6 +151,16 @@ def test_one_tower_of_a_composite(tmp_path):
         tf.CLIPTextModel.from_pretrained(tmp_path)
     text = nonlin.from_pretrained(tf.CLIPTextModel, tmp_path)
     torch.testing.assert_close(text(IDS)[0], model.text_model(IDS)[0])
+
+
+@pytest.mark.parametrize("layers", ["*.0", None])
+def test_a_composite_that_is_put_together_after_the_swap(tmp_path, layers):
+    encoder = make("bert")
+    decoder = tf.BertLMHeadModel(tf.BertConfig(**TEXT, is_decoder=True, add_cross_attention=True))
+    nonlin.swap(encoder, "gelu", "relu", layers=layers)
+    model = tf.EncoderDecoderModel(encoder=encoder, decoder=decoder).eval()
+    reloaded(model, tmp_path / "both", is_named=layers is None, auto=tf.AutoModelForSeq2SeqLM)
+    reloaded(make("bert"), tmp_path / "unrelated", is_named=True)
 
 
 def test_swaps_in_a_row_and_back(tmp_path):

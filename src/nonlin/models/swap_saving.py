@@ -1,6 +1,7 @@
 """Keeping the config of a transformers model true after a swap, so that saving keeps the swap."""
 
 import copy
+import functools
 import gc
 import sys
 from typing import Any
@@ -106,6 +107,22 @@ def _lock(config: Any) -> None:
     """
     aliases = config.attribute_map | {_WEIGHTS_FILE: _NOTICE}
     vars(config).update({"attribute_map": aliases, _NOTICE: _MESSAGE})
+    _watch_for_parents()
+
+
+@functools.cache
+def _watch_for_parents() -> None:
+    """Loading reads only the outermost lock, so lock a model that is given a locked part."""
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+    def lock_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if not isinstance(parent, PreTrainedModel) or child is None:
+            return
+        configs = (vars(each).get("config") for each in child.modules())
+        if any(isinstance(each, PreTrainedConfig) and is_locked(each) for each in configs):
+            _lock(parent.config)
+
+    nn.modules.module.register_module_module_registration_hook(lock_parent)
 
 
 def is_locked(config: Any) -> bool:
