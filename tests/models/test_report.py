@@ -18,8 +18,12 @@ def network():
 def test_what_gains_and_what_does_not(inputs):
     report = nonlin.accelerate(network(), inputs=inputs)
     assert changed(report).items() >= {"1": "gelu", "2": "layer_norm", "6": "dropout"}.items()
-    assert why(report).keys() == {"3", "4"}
-    assert "last dimension" in why(report)["3"]
+    if inputs is None:
+        assert why(report).keys() == {"4"}
+        assert changed(report)["3"] == "batch_norm"
+    else:
+        assert why(report).keys() == {"3", "4"}
+        assert "too small to gain" in why(report)["3"]
     assert report.has_run == (inputs is not None) == ("expected" not in str(report))
 
 

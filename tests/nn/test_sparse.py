@@ -20,7 +20,8 @@ pytestmark = [needs_kernels, pytest.mark.cpu_only]
 
 
 @pytest.fixture
-def calls():
+def calls(monkeypatch):
+    monkeypatch.setattr("nonlin.nn.feed_forward._FEW_INPUTS", 0)  # These blocks are tiny.
     with sparse_up_to(0.5) as calls:
         yield calls
 
