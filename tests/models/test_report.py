@@ -20,7 +20,7 @@ def test_what_gains_and_what_does_not(inputs):
     assert changed(report).items() >= {"1": "gelu", "2": "layer_norm", "6": "dropout"}.items()
     if inputs is None:
         assert why(report).keys() == {"4"}
-        assert changed(report)["3"] == "batch_norm"
+        assert changed(report)["3"] == "norm"
     else:
         assert why(report).keys() == {"3", "4"}
         assert "too small to gain" in why(report)["3"]
