@@ -86,12 +86,11 @@ class Gradients:
             function = {"get": "data"}.get(name, name) if torch.is_grad_enabled() else "no_grad"
             stop = Stop(function, module)
             self._stops += [(stop, base_of(e).grad_fn or e.grad_fn) for e in given if e.grad_fn]
-        names = [self._names[e] for e in weights if e.requires_grad and e in self._names]
+        trainable = [each for each in weights if each.requires_grad and each in self._names]
         if stop is not None:
-            self._stop_at_weights(
-                [e for e in weights if e.requires_grad and e in self._names], stop
-            )
-        elif names:
+            self._stop_at_weights(trainable, stop)
+        elif trainable:
+            names = [self._names[each] for each in trainable]
             self._flow.ran |= dict.fromkeys(names)
             # A view's hooks are lost when it is overwritten.
             for each in (base_of(e) if base_of(e).grad_fn else e for e in tracked):
@@ -103,7 +102,7 @@ class Gradients:
                 "it uses a weight that is none of the model's parameters"
             )
 
-    def _stop_at_weights(self, weights: list[Tensor], stop: Stop) -> None:
+    def _stop_at_weights(self, weights: Iterable[Tensor], stop: Stop) -> None:
         """That counts only for a weight whose other uses give it no gradient either."""
         for weight in (each for each in weights if each.ndim > 1):
             if is_inside_function():
