@@ -70,6 +70,44 @@ def test_inference_writes_neither_the_hidden_tensor_nor_the_result_before_its_re
         torch.testing.assert_close(model(x), x + block(x))
 
 
+def gpt2_block(width, hidden):
+    from transformers import GPT2Config
+    from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+
+    block = GPT2MLP(hidden, GPT2Config(n_embd=width, n_head=1, resid_pdrop=0.0))
+    return module_of(lambda m, x: x + m.block(x), block=block)
+
+
+def test_gpt2s_block_writes_no_hidden_tensor_in_inference(products):
+    original, x = gpt2_block(256, 2048), torch.randn(4, 500, 256)
+    model = accelerated(original)
+    with torch.no_grad():
+        assert allocated(lambda: model(x)).peak < 1.5 * x.nbytes
+        torch.testing.assert_close(y := model(x), original(x))
+    assert y._base is None
+
+
+def test_gpt2s_block_is_one_node_in_training(products):
+    original, x = gpt2_block(WIDTH, 96), torch.randn(4, 16, WIDTH, requires_grad=True)
+    model = accelerated(original)
+    assert_agree(model, original, x, True)
+    assert "NonlinBlockBackward" in [node.name() for node in kernel_nodes(model(x))]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_view_between_projections_stays_a_view_of_its_base(training, products):
+    def forward(m, x):
+        before = m.up(x)
+        flat = before.view(-1, 96)
+        hidden = F.gelu(flat * 2)
+        before.mul_(3)
+        return m.down(hidden) + m.down(flat)
+
+    original = module_of(forward, up=nn.Linear(WIDTH, 96), down=nn.Linear(96, WIDTH))
+    x = torch.randn(4, 16, WIDTH, requires_grad=True)
+    assert_agree(accelerated(original), original, x, training)
+
+
 def test_a_value_with_a_second_user_is_projected_once(products):
     def forward(m, x):
         before = m.up(x)

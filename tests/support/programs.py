@@ -65,6 +65,10 @@ def packed_gate(m, a, b):
     return up * F.silu(gate)
 
 
+def conv1d(m, a):
+    return torch.addmm(m.bias, a.flatten(0, 1), m.first.weight).view(a.shape)
+
+
 def untracked(m, a, b):
     with torch.no_grad():
         fixed = torch.tanh(a * 2)
@@ -138,9 +142,9 @@ STEPS = {
     "product": lambda m, a, b: a * b,
     "gate": lambda m, a, b: F.silu(m.first(a)) * m.second(a),
     "gated block": lambda m, a, b: b + m.first(F.gelu(m.second(a)) * m.first(b)),
-    "transposed weight": lambda m, a, b: torch.addmm(m.bias, a.flatten(0, 1), m.first.weight).view(
-        a.shape
-    ),
+    "transposed weight": lambda m, a, b: conv1d(m, a),
+    "transposed block": lambda m, a, b: b + conv1d(m, F.gelu(conv1d(m, a))),
+    "matrix of tokens": lambda m, a, b: a.reshape(-1, WIDTH).view(a.shape),
     "own linear": lambda m, a, b: nonlin.linear(a, m.first.weight, m.bias, "silu"),
     "packed gate": packed_gate,
     "rms_norm": rms_norm,

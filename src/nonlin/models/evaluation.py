@@ -5,6 +5,7 @@ from torch import Tensor
 from nonlin.models.deferred import Expr
 from nonlin.models.rules import FUSIONS
 from nonlin.models.rules.projection import is_residual
+from nonlin.models.views import behind
 from nonlin.ops import guard
 
 # These bound the size of a kernel, and how long a deferred call keeps its inputs alive.
@@ -41,6 +42,8 @@ def cannot_wait_for(expr: Expr) -> list[Expr]:
     if expr.projections > (0 if expr.meta.reduces else _MOST_PROJECTIONS):  # A block has ended.
         earlier = expr.graph()[:-1]
         last = [each for each in earlier if each.meta.is_projection][-1:]
-        sums = [e for e in earlier if is_residual(e) and any(o is last[0] for o in e.operands)]
+        sums = [
+            e for e in earlier if is_residual(e) and any(behind(o) is last[0] for o in e.operands)
+        ]
         return sums[:1] or last
     return []

@@ -1,19 +1,11 @@
 """An output head's deferred result, which may wait for a loss after the model has returned."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from nonlin.models import snapshots
-from nonlin.models.deferred import Deferred, Expr, is_pending, kind_of
-from nonlin.models.effects import named
-from nonlin.models.meta import Kind, Meta
-
-VIEWS = frozenset(
-    named(Tensor, "view reshape flatten contiguous transpose permute squeeze narrow __getitem__")
-    | named(torch, "reshape flatten transpose permute squeeze narrow")
-)
+from nonlin.models.deferred import Expr, is_pending, kind_of
+from nonlin.models.meta import Kind
 
 
 def chain_of(expr: Expr) -> list[Expr] | None:
@@ -59,41 +51,6 @@ def seal(expr: Expr) -> None:
         call.operands = [each for each in call.arguments if isinstance(each, Expr | Tensor)]
         call.versions = ()
         call.state = call.state._replace(hooks=None)  # They may be gone by the time that it runs.
-
-
-def view_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Meta | None:
-    """Of a view of deferred logits, or a copy of one. None if it needs any other tensor."""
-    tensor, *others = args
-    if type(tensor) is not Deferred or not all(map(_is_fixed, (*others, *kwargs.values()))):
-        return None
-    if not is_pending(tensor.nonlin_expr) or not are_logits(tensor.nonlin_expr):
-        return None
-    kind = tensor.nonlin_expr.meta.result
-    model = torch.empty_strided(kind.shape, kind.strides, dtype=kind.dtype, device="meta")
-    result = func(model, *others, **kwargs)
-    if result is model:
-        return Meta(kind, returns_input=True)
-    is_alias = result.untyped_storage() is model.untyped_storage()
-    is_copy = func in (
-        Tensor.contiguous,
-        Tensor.reshape,
-        Tensor.flatten,
-        torch.reshape,
-        torch.flatten,
-    )
-    if result.dtype != kind.dtype or not result.numel() or not (is_alias or is_copy):
-        return None
-    found = Kind(kind.dtype, result.shape, result.stride(), kind.requires_grad, kind.device)
-    return Meta.of_view(found, result.storage_offset() if is_alias else None)
-
-
-def _is_fixed(argument: object) -> bool:
-    """Whether it cannot change before the call runs, as a tensor or a list could."""
-    if isinstance(argument, slice):
-        argument = argument.start, argument.stop, argument.step
-    if isinstance(argument, tuple):
-        return all(map(_is_fixed, argument))
-    return argument is None or argument is ... or type(argument) is int
 
 
 def tokens_of(chain: list[Expr]) -> tuple[Tensor, int] | None:

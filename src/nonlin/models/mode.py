@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from nonlin.models import internals, logits, thresholds
+from nonlin.models import internals, logits, thresholds, views
 from nonlin.models.deferred import Deferred, Expr, computed, is_pending
 from nonlin.models.effects import (
     EXPOSES_MEMORY,
@@ -27,7 +27,7 @@ from nonlin.models.internals import without_subclasses, without_torch_function
 from nonlin.models.operators import DEFERRABLE
 from nonlin.models.parsing import parse
 from nonlin.models.recording import RECORDER
-from nonlin.models.rules import REPLACEMENTS
+from nonlin.models.rules import REPLACEMENTS, projection
 from nonlin.models.state import State, settings_now
 from nonlin.ops import guard, recompute
 from nonlin.ops.observing import is_observed
@@ -79,11 +79,7 @@ class FusionMode(TorchFunctionMode):
                 return func(*args, **kwargs)
         if func in _FORMULAS and not (self._pending or Deferred in types) and _is_small(args):
             return func(*args, **kwargs)
-        if (
-            func in _KNOWN
-            or type(func) is Shortcuts
-            or (func in logits.VIEWS and Deferred in types)
-        ):
+        if func in _KNOWN or type(func) is Shortcuts or (func in views.VIEWS and Deferred in types):
             with without_torch_function():
                 if (result := self._handle(func, args, kwargs)) is not None:
                     return result
@@ -91,7 +87,7 @@ class FusionMode(TorchFunctionMode):
 
     def resume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call on logits that have left the model. None if it needs their values."""
-        if not self._has_finished or (func not in _KNOWN and func not in logits.VIEWS):
+        if not self._has_finished or (func not in _KNOWN and func not in views.VIEWS):
             return None
         with without_torch_function():
             try:
@@ -107,7 +103,7 @@ class FusionMode(TorchFunctionMode):
             return None
         if replace := REPLACEMENTS.get(func):
             return replace(self, *args, **kwargs)
-        if func in logits.VIEWS and args and type(args[0]) is Deferred:
+        if func in views.VIEWS and args and type(args[0]) is Deferred:
             view = self._defer_view(func, args, kwargs)
             if view is not None or func not in DEFERRABLE:
                 return view
@@ -116,10 +112,17 @@ class FusionMode(TorchFunctionMode):
     def _defer_view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         base = args[0].nonlin_expr
         is_alike = base.state[:2] == self.state[:2] and not self.state.is_traced
-        if not is_alike or (meta := logits.view_meta(func, args, kwargs)) is None:
+        if not is_alike or not is_pending(base):
+            return None
+        are_logits = logits.are_logits(base)
+        if not (are_logits or projection.is_waiting_in(base)):
+            return None
+        if (meta := views.view_meta(func, args, kwargs)) is None:
             return None
         if meta.returns_input:
             return args[0]
+        if not (are_logits or views.keeps_rows(base.meta.result, meta.result)):
+            return None
         expr = Expr(self, func, [base, *args[1:], *kwargs.values()], tuple(kwargs), [base], meta)
         base.is_aliased = expr.is_aliased = True
         self._pending.append(weakref.ref(result := expr.defer()))

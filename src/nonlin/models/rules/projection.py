@@ -12,6 +12,7 @@ from nonlin.formula.formula import UP, X
 from nonlin.models.deferred import Expr, computed, identity, is_pending, kind_of
 from nonlin.models.rules import dropout, formula
 from nonlin.models.subgraph import Subgraph, largest_subgraph
+from nonlin.models.views import behind
 from nonlin.ops import linear
 from nonlin.ops.linear import Applied, Projection
 from nonlin.ops.observing import is_observed
@@ -35,7 +36,15 @@ def fuse(expr: Expr) -> Tensor | None:
     if block is None:
         return None
     with expr.owner.saving(list(linear.tensors_of(block))):
-        return linear.evaluate(block)
+        result = linear.evaluate(block)
+    shape = expr.meta.result.shape
+    return result if result.shape == shape else torch.ops.aten._unsafe_view(result, shape)
+
+
+def is_waiting_in(expr: Expr) -> bool:
+    """Whether the call waits for a projection that would be nonlin's own product."""
+    calls = expr.graph() if expr.projections else ()
+    return any(call.meta.is_projection and _can_project(call) for call in calls)
 
 
 def replace_linear(mode: Any, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -50,8 +59,11 @@ def replace_addmm(mode: Any, input: Tensor, *factors: Tensor, **others: Any) -> 
     """As GPT-2's Conv1D projects: with a weight of the transposed shape."""
     if others or len(factors) != 2 or not all(getattr(each, "ndim", 0) == 2 for each in factors):
         return None
-    x, weight, bias = map(computed, (*factors, input))
-    return _now(mode, x, weight.T, bias) if linear.are_float32(weight) else None
+    x, weight, bias = factors[0], computed(factors[1]), computed(input)
+    if x.dtype is not torch.float32 or not linear.are_float32(weight):
+        return None
+    is_served = linear.can_project(x.shape, transposed := weight.T, bias)
+    return replace_linear(mode, x, transposed, bias) if is_served else None
 
 
 def _now(mode: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
@@ -82,7 +94,8 @@ def _can_project(expr: Expr) -> bool:
 def _projection(expr: Expr, takes_formula: bool) -> Projection | None:
     input = expr.arguments[0]
     is_own = takes_formula and is_pending(input) and input.users == 1
-    hidden: Any = _applied(input) if is_own and _needs_grad(input) == _needs_grad(expr) else None
+    is_own = is_own and _needs_grad(input) == _needs_grad(expr)
+    hidden: Any = _applied(behind(input)) if is_own else None
     if hidden is None:
         hidden = input.compute() if type(input) is Expr else input
         if not linear.are_float32(hidden):
@@ -92,36 +105,43 @@ def _projection(expr: Expr, takes_formula: bool) -> Projection | None:
 
 
 def _is_lazy(operand: Any, uses: int) -> TypeGuard[Expr]:
-    """Whether it is a projection of which nothing else will need the result."""
+    """Whether it is a projection, or a view of one, of which nothing else will need the result."""
     return (
         is_pending(operand)
-        and operand.func is F.linear
+        and behind(operand).func is F.linear
         and operand.users == uses
         and not _needs_grad(operand)
     )
 
 
+def _in_shape_of(leaf: Expr) -> Projection | None:
+    block: Any = _projection(behind(leaf), takes_formula=False)
+    if block is None or block.shape == (shape := leaf.meta.result.shape):
+        return block
+    return block._replace(input=block.input.reshape(*shape[:-1], -1))
+
+
 def _with_residual(expr: Expr) -> Applied | None:
     last, other = sorted(expr.operands, key=lambda each: not _is_lazy(each, 1))
-    if not _is_lazy(last, 1) or not _can_project(last):
+    if not _is_lazy(last, 1) or not _can_project(behind(last)):
         return None
     residual = other.compute() if type(other) is Expr else other
     if not linear.fits_epilogue(_SUM, [residual], residual.shape):
         return None
-    block = _projection(last, takes_formula=True)
+    block = _projection(behind(last), takes_formula=True)
     return block and Applied(_SUM, (block, residual))
 
 
 def _applied(expr: Expr, needs_projection: bool = False) -> Applied | None:
-    graph = largest_subgraph(expr) if expr.meta.node is not None else None
+    graph = None if expr.meta.node is None or expr.meta.is_view else largest_subgraph(expr)
     if graph is None:
         return None
     uses = zip(graph.leaves, graph.pattern.uses, strict=True)
     large = itertools.islice(uses, graph.pattern.inputs)
-    lazy = [leaf for leaf, use in large if _is_lazy(leaf, use.times) and _can_project(leaf)]
+    lazy = [e for e, use in large if _is_lazy(e, use.times) and _can_project(behind(e))]
     if (needs_projection and not lazy) or not _can_be_epilogue(graph):
         return None
-    blocks = {id(each): _projection(each, takes_formula=False) for each in lazy}
+    blocks = {id(each): _in_shape_of(each) for each in lazy}
     values = graph.values(blocks)
     if not linear.fits_epilogue(graph.pattern.formula, values, expr.meta.result.shape):
         return None
