@@ -33,7 +33,7 @@ def engine(processor, threads, *sizes):
         (ZEN_5_WITH_AVX2, 32, 1024, None),
         (ZEN_3, 2, 128, "generated"),
         (ZEN_3, 1, 128, None),
-        (ZEN_3, 2, 1024, None),
+        (ZEN_3, 2, 1024, "generated"),
         (ZEN_3, 32, 128, None),
         (XEON, 2, 128, None),
         (APPLE, 2, 128, None),

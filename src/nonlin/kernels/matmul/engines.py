@@ -19,8 +19,6 @@ type Engine = Literal["generated", "onednn"]
 SHORTEST_SIDE, _LEAST_WORK = 16, 2**25
 # The generated product has not been timed on more.
 _MOST_THREADS = 2
-# With AVX2, MKL is as quick but for this: it shares few rows badly between threads.
-_MOST_ROWS_WITH_AVX2 = 512
 
 
 def engine_for(rows: int, depth: int, columns: int) -> Engine | None:
@@ -30,8 +28,8 @@ def engine_for(rows: int, depth: int, columns: int) -> Engine | None:
     if not (is_large and processor and processor.is_amd) or _may_round_to_bfloat16():
         return None
     if "+avx512f" not in processor.features:
-        gains = 1 < threads <= _MOST_THREADS and rows <= _MOST_ROWS_WITH_AVX2
-        return "generated" if gains else None
+        # On one thread, MKL is as quick.
+        return "generated" if 1 < threads <= _MOST_THREADS else None
     # On AMD's processors, MKL does without AVX-512.
     if threads <= _MOST_THREADS:
         return "generated"
