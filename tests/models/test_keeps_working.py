@@ -217,7 +217,7 @@ def test_second_derivatives():
 
 
 @pytest.mark.parametrize(("make", "inputs"), [(lambda: stack(0.1), rows), (llama, tokens)])
-def test_torch_compile_sees_the_plain_models_one_graph(make, inputs):
+def test_torch_compile_sees_a_small_models_one_graph(make, inputs):
     model, given, graphs = accelerated(original := make()), inputs(), []
 
     def backend(graph, _):

@@ -1,13 +1,14 @@
 """A projection together with its activation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from nonlin.activations.activation import Activation
 from nonlin.activations.registry import get
-from nonlin.ops.linear import Applied, Projection, evaluate, fits_epilogue, projection_of
+from nonlin.ops.linear import Applied, Projection, evaluate, fits_epilogue, operator, projection_of
 
 
 def linear(
@@ -28,5 +29,6 @@ def linear(
         formula, values = bound
         if fits_epilogue(formula, values, projection.shape):
             return evaluate(Applied(formula, (projection, *values)))
-    result = F.linear(input, weight, bias) if projection is None else evaluate(projection)
+    project: Any = operator.linear if operator.gains(input, weight, bias) else F.linear
+    result = project(input, weight, bias) if projection is None else evaluate(projection)
     return result if function is None else function(result)

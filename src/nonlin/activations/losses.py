@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nonlin.activations import loss_operator
 from nonlin.activations.registry import get
 from nonlin.formula import capture
 from nonlin.ops import loss, uses_kernel
-from nonlin.ops.guard import is_plain_weight
+from nonlin.ops.guard import is_plain_weight, uses_operator
 
 # Below this many logits, torch's few operations are quicker.
 _FEWEST_LOGITS = 2**17
@@ -64,9 +65,12 @@ def linear_cross_entropy(
         raise RuntimeError("ignore_index cannot be given when the target holds probabilities.")
     ignored = -100 if ignore_index is None else ignore_index
     targets = loss.Targets(target, weight, ignored, reduction, label_smoothing)
-    function = get(activation) if isinstance(activation, str) else activation
     operands = input, linear_weight, linear_bias
-    if (product := _product_dtype(*operands)) is not None:
+    is_text = activation is None or isinstance(activation, str)
+    if is_text and (result := _as_operator(*operands, activation, targets)) is not None:
+        return result
+    function = get(activation) if isinstance(activation, str) else activation
+    if (product := _dtype_for_kernels(*operands)) is not None:
         formula = loss.IDENTITY
         parameters: Sequence[Tensor] = ()
         like = input.new_zeros((*[1] * (input.ndim - 1), len(linear_weight)), dtype=product)
@@ -79,6 +83,22 @@ def linear_cross_entropy(
                 rows, *operands[1:], formula, parameters, targets, product
             ).to(dtype)
     return _in_torch(*operands, function, targets)
+
+
+def _as_operator(
+    input: Tensor, weight: Tensor, bias: Tensor | None, activation: Any, targets: loss.Targets
+) -> Tensor | None:
+    """Under `torch.compile`, if the gradients can be computed together with the loss."""
+    if not uses_operator(input, weight, bias) or targets.reduction == "none":
+        return None
+    product = _dtype_of_product(input, weight, bias)
+    if product is None or product is torch.float16 or not loss_operator.can_apply(activation):
+        return None
+    dtype = loss_dtype(product, input.device, targets.weight)
+    if dtype is None or not targets.suit(input.shape[:-1], len(weight), input.device):
+        return None
+    rows = input.reshape(-1, input.shape[-1])
+    return loss_operator.reduced_loss(rows, weight, bias, activation, targets, product).to(dtype)
 
 
 def are_served(
@@ -109,13 +129,16 @@ def _dtype_after(function: Callable[[Tensor], Tensor] | None, row: Tensor) -> to
     return row.dtype if function is None else function(row).dtype
 
 
-def _product_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+def _dtype_for_kernels(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """None unless kernels can run, and torch would accept the projection."""
-    if not uses_kernel(input) or not is_plain_weight(weight) or not input.numel():
-        return None
+    is_plain = uses_kernel(input) if bias is None else uses_kernel(input, bias)
+    return _dtype_of_product(input, weight, bias) if is_plain and is_plain_weight(weight) else None
+
+
+def _dtype_of_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     if input.ndim < 1 or weight.shape[1:] != input.shape[-1:] or weight.device != input.device:
         return None
-    if bias is not None and not (uses_kernel(input, bias) and bias.shape == weight.shape[:1]):
+    if not input.numel() or (bias is not None and bias.shape != weight.shape[:1]):
         return None
     if torch.is_autocast_enabled(input.device.type):
         return torch.get_autocast_dtype(input.device.type)

@@ -6,17 +6,20 @@ Hooks would not do: they turn off torch's fast paths, and miss a KeyboardInterru
 `forward` on the instance, which shallow copies share.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn import Module
 
 from nonlin.kernels.matmul.engines import engine_for
+from nonlin.kernels.plain import constant_to_compiler
 from nonlin.models import blind_spots, internals, logits, thresholds
 from nonlin.models.internals import compile_callback, is_jit_tracing, never_compiled
 from nonlin.models.mode import FusionMode, current_mode
@@ -44,6 +47,7 @@ class Settings:
         self.dim = -1
         if cls is not Module and cls._call_impl is Module._call_impl:  # Not if it has its own.
             cls._call_impl = _call_impl  # type: ignore[method-assign, assignment]
+            internals.forget_compiled_graphs()  # They have no guard that would notice.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Saved models refer to this class by name. FSDP's and fx's classes cannot be saved."""
@@ -92,18 +96,54 @@ def observed(model: nn.Module) -> Iterator[None]:
 
 @never_compiled(with_callees=False)
 def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or (settings := self.__dict__.get(_ATTRIBUTE)) is None:
+    if (settings := self.__dict__.get(_ATTRIBUTE)) is None:
         return Module._call_impl(self, *args, **kwargs)
+    if is_dynamo_compiling():
+        return _call_compiled(self, *args, **kwargs)
+    if compile_callback() is not None:
+        with _without_mode():
+            return _frame_for(type(self))(self, *args, **kwargs)  # type: ignore[arg-type]
     x = args[0] if args else next(iter(kwargs.values()), None)
     # One token or a tiny model has time for little more than one comparison.
     is_plain = type(x) is Tensor and not (OPEN_MODES or is_jit_tracing() or x.is_nested)
     if is_plain and (x.shape, len(args) + len(kwargs)) == settings.small:  # type: ignore[union-attr]
         return Module._call_impl(self, *args, **kwargs)
-    scope = _scope_for(self, settings, args, kwargs, compile_callback() is not None)
+    scope = _scope_for(self, settings, args, kwargs)
     if scope is None:
         return Module._call_impl(self, *args, **kwargs)
     with scope:
         return scope.finish([Module._call_impl(self, *args, **kwargs)])
+
+
+def _call_compiled(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_exporting() and is_dynamo_compiling():
+        _rewrite_graph()
+    return Module._call_impl(self, *args, **kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+@never_compiled(with_callees=True)
+def _frame_for(cls: type) -> Callable[..., Any]:
+    """Where a graph begins. Dynamo limits the graphs of one code, so each class gets a copy."""
+    return FunctionType(_call_compiled.__code__.replace(co_name=cls.__name__), globals())
+
+
+@never_compiled(with_callees=True)
+def _without_mode() -> "Scope":
+    return Scope(current_mode(), None)
+
+
+@constant_to_compiler
+def _rewrite_graph() -> None:
+    """Dynamo runs this as it traces."""
+    from nonlin.models.compiled import rewrite_current_graph
+
+    rewrite_current_graph(_follow)
+
+
+def _follow(function: Callable[..., Any], *args: Any) -> Any:
+    with Scope(current_mode(), FusionMode(dropout=False) if guard.uses_kernel() else None) as scope:
+        return scope.finish([function(*args)])
 
 
 class Scope:
@@ -113,13 +153,14 @@ class Scope:
         self.outer, self.inner = outer, inner
 
     @never_compiled(with_callees=True)
-    def __enter__(self) -> None:
+    def __enter__(self) -> "Scope":
         blind_spots.cover()
         if self.outer is not None:
             self.outer.flush()
         if self.inner is not None:
             OPEN_MODES.add(self.inner)
         internals.replace_mode(self.outer, self.inner)
+        return self
 
     @never_compiled(with_callees=True)
     def finish(self, output: list[Any]) -> Any:
@@ -139,12 +180,12 @@ class Scope:
 
 @never_compiled(with_callees=True)
 def _scope_for(
-    module: nn.Module, settings: Settings, args: Any, kwargs: dict[str, Any], is_compiled: bool
+    module: nn.Module, settings: Settings, args: Any, kwargs: dict[str, Any]
 ) -> Scope | None:
     """None if the call can go on under the mode that there is, or under none."""
     outer = current_mode()
     without = None if outer is None else Scope(outer, None)
-    if is_compiled or (isinstance(module, _WITH_FAST_PATH) and _only_infers(module, args)):
+    if isinstance(module, _WITH_FAST_PATH) and _only_infers(module, args):
         return without
     if outer is not None and outer.dropout == settings.dropout and outer.is_active:
         return None

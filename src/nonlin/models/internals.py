@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import _C, Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses import FakeTensor
 from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 from torch.utils import checkpoint
 from torch.utils._device import DeviceContext
@@ -41,6 +42,9 @@ is_full_backward = torch.autograd._is_checkpoint_valid
 # Makes C++ code that asks for a tensor's address raise.
 forbid_address = _C._set_throw_on_mutable_data_ptr
 is_jit_tracing = _C._is_tracing
+# The calls by which a compiled graph changes these settings.
+set_grad_enabled = _C._set_grad_enabled
+enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
 # Otherwise it is a Python method, which ends in a call of `super().apply`.
 _APPLY_IS_BUILTIN = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
@@ -171,6 +175,32 @@ def before_compiled_code(callback: Callable[[], None]) -> None:
         return choose(compiler)
 
     vars(eval_frame)["_callback_from_stance"] = never_compiled(with_callees=True)(after_callback)
+
+
+def wrap_current_backend(wrapper: Callable[..., Any]) -> None:
+    """The graph that Dynamo is tracing goes to `wrapper(backend, graph, inputs)`, once."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output: Any = InstructionTranslator.current_tx().output
+    backend = output.compiler_fn
+    # An exported or precompiled graph has to stand alone.
+    if not (output.export or output.package or hasattr(backend, "is_nonlins")):
+        output.compiler_fn = functools.partial(wrapper, backend)
+        vars(output.compiler_fn).update(is_nonlins=True, __name__=getattr(backend, "__name__", ""))
+
+
+def forget_compiled_graphs() -> None:
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()
+
+
+def is_fake(value: object) -> TypeGuard[Tensor]:
+    """Whether it stands for a plain tensor in a trace, and not for a subclass or a transform's."""
+    return type(value) is FakeTensor
+
+
+def size_hint(length: int | torch.SymInt) -> int:
+    return length if isinstance(length, int) else int(length.node.hint or 0)
 
 
 @contextmanager

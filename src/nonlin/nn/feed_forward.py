@@ -18,7 +18,14 @@ from nonlin.formula.silence import silent_range
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
 from nonlin.ops import pointwise, sparse, uses_kernel
-from nonlin.ops.guard import is_traced, is_watched, next_sequence_nr, records, transforms_are_active
+from nonlin.ops.guard import (
+    is_traced,
+    is_watched,
+    next_sequence_nr,
+    records,
+    transforms_are_active,
+    uses_operator,
+)
 from nonlin.ops.linear import (
     Applied,
     Projection,
@@ -26,6 +33,7 @@ from nonlin.ops.linear import (
     evaluate,
     fits_epilogue,
     is_worth_projecting,
+    operator,
     projection_of,
     tensors_of,
 )
@@ -108,6 +116,8 @@ class FeedForward(nn.Module):
         if _is_decoding(input) and "activation" in layers and "dropout" in layers:
             hidden = layers["activation"](first(input))
             return down(layers["dropout"](hidden if gate is None else hidden * up(input)))
+        if uses_operator(input) and not any(is_watched(each) for each in self.children()):
+            return self._compiled(input)
         if is_worth_projecting(input):
             projection = _projection(first, input)
             if projection is not None and (output := self._as_one(projection)) is not None:
@@ -131,6 +141,18 @@ class FeedForward(nn.Module):
                 return down(self._step_by_step(*factors))
             formula, values = _hidden(*bound, *factors)
             return down(pointwise(formula, *values))
+
+    def _compiled(self, input: Tensor) -> Tensor:
+        """The pointwise work is left to the compiler, which is told to recompute it."""
+        layers = [self.up] if self.gate is None else [self.gate, self.up]
+        factors = [_by_operator(layer, input) for layer in layers]
+        is_formula = type(self.activation).forward is ActivationModule.forward
+        is_fixed = type(self.dropout) is Dropout and not (self.dropout.training and self.dropout.p)
+        if is_formula and is_fixed:
+            hidden = checkpoint(self._step_by_step, *factors, use_reentrant=False)
+        else:
+            hidden = self._step_by_step(*factors)
+        return _by_operator(self.down, hidden)
 
     def _as_one(self, first: Projection) -> Tensor | None:
         """The output of one block operation, or None if one of the modules must be called."""
@@ -229,6 +251,12 @@ def _projection(layer: Any, input: Tensor) -> Projection | None:
     if not sparse.is_plain_linear(layer):
         return None
     return projection_of(input, layer.weight, layer.bias)
+
+
+def _by_operator(layer: Any, input: Tensor) -> Tensor:
+    if type(layer) is nn.Linear and operator.gains(input, layer.weight, layer.bias):
+        return operator.linear(input, layer.weight, layer.bias)
+    return layer(input)
 
 
 def _projected(layer: nn.Module, input: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ import torch
 from torch import _C, Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.autograd.function import FunctionMeta
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.nn.modules import module as torch_module
 
 from nonlin.kernels.backends import has_kernels
+from nonlin.kernels.plain import constant_to_compiler
 
 type Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -64,6 +65,24 @@ def uses_kernel(*values: Any) -> bool:
         if kind == "cuda":
             is_on_gpu = True
     return not is_on_gpu or _share_a_served_device(values)
+
+
+def uses_operator(*tensors: Tensor | None) -> bool:
+    """Whether `torch.compile` is tracing tensors that a custom operator may give to kernels."""
+    if not is_dynamo_compiling() or is_exporting() or transforms_are_active():
+        return False
+    given = [each for each in tensors if each is not None]
+    for each in given:
+        if type(each) not in _PLAIN_TYPES or each.dtype not in KERNEL_DTYPES or each.is_nested:
+            return False
+        if each.layout != torch.strided or each.device != given[0].device:
+            return False
+    return not forward_mode_is_active() and _has_kernels(str(given[0].device))
+
+
+@constant_to_compiler
+def _has_kernels(device: str) -> bool:
+    return has_kernels(torch.device(device))
 
 
 def is_plain_weight(tensor: Any) -> bool:

@@ -16,7 +16,7 @@ from nonlin.kernels.cpu.memory import address_to_read
 type Engine = Literal["generated", "onednn"]
 
 # With a shorter side, or fewer multiply-adds, packing and Python take all that is gained.
-SHORTEST_SIDE, _LEAST_WORK = 16, 2**25
+SHORTEST_SIDE, LEAST_WORK = 16, 2**25
 # The generated product has not been timed on more.
 _MOST_THREADS = 2
 
@@ -24,7 +24,7 @@ _MOST_THREADS = 2
 def engine_for(rows: int, depth: int, columns: int) -> Engine | None:
     """None leaves it to torch."""
     processor, threads = binding.host(), torch.get_num_threads()
-    is_large = min(rows, depth, columns) >= SHORTEST_SIDE and rows * depth * columns >= _LEAST_WORK
+    is_large = min(rows, depth, columns) >= SHORTEST_SIDE and rows * depth * columns >= LEAST_WORK
     if not (is_large and processor and processor.is_amd) or _may_round_to_bfloat16():
         return None
     if "+avx512f" not in processor.features:

@@ -41,7 +41,7 @@ def from_projection(
     is_number = [type(each) is float for each in parameters]
     # float16 gradients would underflow without the factor that a loss scaler gives in backward.
     is_early = torch.is_grad_enabled() and targets.reduction != "none" and dtype != torch.float16
-    head = _Head(formula, is_number, numbers, targets.copied().flat(), dtype, is_early)
+    head = Head(formula, is_number, numbers, targets.copied().flat(), dtype, is_early)
     loss = _record_projection(head, input, weight, bias, *tensors)
     return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
 
@@ -89,7 +89,7 @@ class NonlinCrossEntropy(torch.autograd.Function):
         return None, *ctx.rows.gradients(logits, ctx.table, ctx.statistics, grad_losses, (), False)
 
 
-class _Head(NamedTuple):
+class Head(NamedTuple):
     formula: Formula
     is_number: list[bool]
     numbers: list[float]
@@ -124,7 +124,7 @@ class _Head(NamedTuple):
 
 class NonlinLinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, head: _Head, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, head: Head, *tensors: Any) -> Tensor:
         is_early = head.is_early and any(ctx.needs_input_grad)
         needed = [is_early and each for each in ctx.needs_input_grad[1:]]
         one = tensors[0].new_ones((), dtype=torch.float32) if is_early else None

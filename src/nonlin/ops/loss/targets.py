@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nonlin.ops.guard import uses_kernel
+from nonlin.ops.guard import uses_kernel, uses_operator
 
 # A kernel compares class indices as float32 numbers.
 _MOST_CLASSES = 2**24
@@ -29,7 +29,7 @@ class Targets(NamedTuple):
         if (labels.dtype, labels.shape, labels.device) != (torch.int64, rows, device):
             return False
         if weight is not None and not (
-            uses_kernel(weight)
+            (uses_kernel(weight) or uses_operator(weight))
             and (weight.shape, weight.device, weight.requires_grad) == ((classes,), device, False)
         ):
             return False

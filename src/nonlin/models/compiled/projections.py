@@ -1,0 +1,81 @@
+"""In a compiled graph: nonlin's products, and recomputing the activation or norm before each."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from nonlin.kernels.matmul import engines
+from nonlin.models import thresholds
+from nonlin.models.compiled.nodes import Linear, function_of, linear_of, shape_of, tensor_of
+from nonlin.models.operators import CASTS, POINTWISE, PRODUCTS, REDUCTIONS
+from nonlin.models.views import VIEWS
+from nonlin.ops.linear import operator
+
+
+def rewrite(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if (linear := linear_of(node)) is not None:
+            _recompute(linear)
+            if _gains(node, linear):
+                _replace(node, linear)
+    module.recompile()
+
+
+def _gains(node: Node, linear: Linear) -> bool:
+    """Under autocast the result is narrower than the operands."""
+    tensors = map(tensor_of, (node, *filter(None, linear)))
+    if not all(
+        each is not None and each.is_cpu and each.dtype is torch.float32 for each in tensors
+    ):
+        return False
+    *rows, features = shape_of(linear.input)
+    return engines.engine_for(math.prod(rows), features, shape_of(node)[-1]) is not None
+
+
+def _replace(node: Node, linear: Linear) -> None:
+    if node.target is torch.addmm:
+        with node.graph.inserting_before(node):
+            linear = linear._replace(weight=node.graph.call_function(torch.t, (linear.weight,)))
+    node.target, node.args, node.kwargs = operator.LINEAR, tuple(linear), {}
+
+
+def _recompute(linear: Linear) -> None:
+    """Forbid saving the input for the weight's gradient. The backend finds what to save instead."""
+    nodes, weight = [linear.input], tensor_of(linear.weight)
+    while _keeps_values(nodes[-1]):
+        nodes.append(nodes[-1].all_input_nodes[0])
+    is_large = math.prod(shape_of(linear.input)) >= thresholds.DEFERRED
+    if weight is None or not (weight.requires_grad and is_large and _is_cheap(nodes[-1])):
+        return
+    for node in nodes:
+        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+    # torch's caches know a graph by its code, which lacks the metadata.
+    nodes[-1].name = f"recomputed_{nodes[-1].name}"
+
+
+def _keeps_values(node: Node) -> bool:
+    if (function := function_of(node)) is F.dropout:
+        return not _drops(*node.args, **node.kwargs)
+    return function in VIEWS or function in CASTS
+
+
+def _drops(
+    input: object, p: object = 0.5, training: object = True, inplace: object = False
+) -> bool:
+    return bool(training and p)
+
+
+def _is_cheap(node: Node) -> bool:
+    """Whether it follows from what backward needs anyway. A sum would need both of its terms."""
+    function, result = function_of(node), tensor_of(node)
+    large = [each for each in node.all_input_nodes if shape_of(each) == shape_of(node)]
+    is_formula = function in POINTWISE or function in REDUCTIONS
+    return bool(
+        is_formula
+        and result is not None
+        and result.requires_grad
+        and len(large) <= 1 + (function in PRODUCTS)
+    )
