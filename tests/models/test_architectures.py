@@ -16,8 +16,8 @@ ARCHITECTURES = """
     convnext deberta-v2 deit dinov2 distilbert electra ernie esm exaone4 falcon gemma gemma2
     gemma3_text glm4 gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite helium llama marian mbart
     mistral mixtral modernbert mpnet mpt mt5 nemotron olmo olmo2 opt pegasus persimmon phi phi3
-    qwen2 qwen2_moe qwen3 roberta roformer siglip_vision_model smollm3 stablelm starcoder2 swin
-    t5 vit whisper xglm
+    qwen2 qwen2_moe qwen3 qwen3_moe roberta roformer siglip_vision_model smollm3 stablelm starcoder2
+    swin t5 vit whisper xglm
 """.split()  # noqa: SIM905
 
 TINY = {
@@ -149,3 +149,13 @@ def test_timm(timm, name, options):
     model = check(copy.deepcopy(original), images)
     in_place = any(getattr(module, "inplace", False) for module in model.modules())
     assert held(model, images) <= held(original, images) * (1 if in_place else 0.95)
+
+
+def test_a_diffusion_u_net():
+    from diffusers import UNet2DModel
+
+    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
+    original = shaken(UNet2DModel(block_out_channels=(8, 16), norm_num_groups=4, **blocks))
+    inputs = torch.randn(2, 3, 32, 32), torch.arange(2)
+    model = check(original, inputs)
+    assert held(model, inputs) < (0.6 if inputs[0].is_cpu else 1) * held(original, inputs)

@@ -90,3 +90,85 @@ def test_checkpoints(reentrant):
 def test_the_report_names_it():
     report = nonlin.accelerate(network("batch"), inputs=images())
     assert "norm and silu" in changed(report).values()
+
+
+def block_end(m, x):
+    out = m.norm(m.conv(x))
+    out += x
+    return out.relu_()
+
+
+def residual_network(forward=block_end, depth=8):
+    blocks = [
+        module_of(forward, conv=nn.Conv2d(8, 8, 3, 1, 1, bias=False), norm=nn.BatchNorm2d(8))
+        for _ in range(depth)
+    ]
+    return nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU(), *blocks, nn.Conv2d(8, 8, 1))
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_most_results_of_residual_blocks_are_recomputed(memory_format):
+    original, x = residual_network(), images(memory_format)
+    model = accelerated(original)
+    assert_agree(model, original, x)
+    assert held(model, x) < 0.75 * held(original, x)
+
+
+def edits_its_shortcut(m, x):
+    shortcut = x * 2
+    out = m.norm(m.conv(x)) + shortcut
+    result = out.relu()
+    del out
+    kept = m.conv(result)
+    shortcut.zero_()
+    return kept
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        edits_its_shortcut,
+        lambda m, x: m.norm(m.conv(x)) + x,
+        lambda m, x: nn.functional.leaky_relu(x + m.norm(m.conv(x)), 0.3),
+        lambda m, x: (m.norm(m.conv(x)) + m.norm(x)).relu(),
+        lambda m, x: (m.norm(x) + x).tanh(),
+        lambda m, x: (m.norm(m.conv(x)) + x.detach()).relu(),
+        lambda m, x: checkpoint(m.conv, block_end(m, x), use_reentrant=False),
+    ],
+)
+def test_other_endings_of_a_block(forward):
+    original, x = residual_network(forward, depth=3), images()
+    assert_agree(accelerated(original), original, x)
+
+
+def by_hand(m, x):
+    mean = x.mean(1, keepdim=True)
+    variance = (x - mean).pow(2).mean(1, keepdim=True)
+    x = (x - mean) / torch.sqrt(variance + 1e-6)
+    return m.norm.weight[:, None, None] * x + m.norm.bias[:, None, None]
+
+
+def permuted(m, x):
+    return m.norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def squeezed_and_excited(m, x):
+    x = nn.functional.silu(x)
+    return x * m.norm(x.mean((2, 3))).sigmoid()[:, :, None, None]
+
+
+@pytest.mark.parametrize("forward", [by_hand, permuted, squeezed_and_excited])
+@pytest.mark.parametrize("memory_format", FORMATS)
+def test_channels_first_layer_norm_and_channel_gates(forward, memory_format):
+    parts = [
+        (nn.Conv2d(8, 8, 3, padding=1), module_of(forward, norm=nn.LayerNorm(8)), nn.GELU())
+        for _ in range(3)
+    ]
+    original = nn.Sequential(*[each for part in parts for each in part], nn.Conv2d(8, 8, 1))
+    model, x = accelerated(original), images(memory_format)
+    assert_agree(model, original, x)
+    assert model(x).stride() == original(x).stride()
+    # The input, three convolutions' results, the output, and each pixel's statistics.
+    # By hand, two kernels each copy an input that torch would not have saved.
+    assert held(model, x) < (6.3 + 3 * (forward is by_hand)) * x.nbytes
+    assert held(model, x) < 0.6 * held(original, x)

@@ -20,7 +20,7 @@ from nonlin.workloads.loading import Workload, blaming_the_model, load
 from nonlin.workloads.runner import Runner, twin
 
 # Two runs of the same code differ by about this much.
-_NO_SLOWER = 0.98
+NO_SLOWER = 0.98
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,11 @@ class Subject:
     source: str
     sizes: Sizes
     goals: tuple[tuple[str, float], ...]
+    package: str = "transformers"
 
     @property
     def is_available(self) -> bool:
-        return ":" in self.source or importlib.util.find_spec("transformers") is not None
+        return importlib.util.find_spec(self.package) is not None
 
 
 def _whole(source: str, held: float, training: float, inference: float) -> Subject:
@@ -44,20 +45,20 @@ def _whole(source: str, held: float, training: float, inference: float) -> Subje
 
 def _one_token(source: str) -> Subject:
     name = f"{source.rpartition('/')[2]}, one token"
-    return Subject(name, source, Sizes(1, 1), ((INFERENCE, _NO_SLOWER),))
+    return Subject(name, source, Sizes(1, 1), ((INFERENCE, NO_SLOWER),))
 
 
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "google-bert/bert-base-uncased"
-_TINY_GOALS = ((HELD, 1.0), (TRAINING, _NO_SLOWER), (INFERENCE, _NO_SLOWER))
+_TINY_GOALS = ((HELD, 1.0), (TRAINING, NO_SLOWER), (INFERENCE, NO_SLOWER))
 
 SUBJECTS = (
     _whole(GPT2, held=0.50, training=1.3, inference=1.2),
     _whole(LLAMA, held=0.55, training=1.15, inference=1.08),
-    _whole(BERT, held=0.75, training=1.1, inference=_NO_SLOWER),
+    _whole(BERT, held=0.75, training=1.1, inference=NO_SLOWER),
     _one_token(GPT2),
     _one_token(LLAMA),
-    Subject("tiny transformer", "nonlin.workloads.demo:tiny", Sizes(2, 16), _TINY_GOALS),
+    Subject("tiny transformer", "nonlin.workloads.demo:tiny", Sizes(2, 16), _TINY_GOALS, "torch"),
 )
 
 

@@ -1,6 +1,7 @@
 """The suites, and the targets that each is held to. A new suite is one more entry here."""
 
 from nonlin.bench import contenders, processes, runtimes, variants
+from nonlin.bench.architectures import CONVOLUTIONS, EXPERTS
 from nonlin.bench.conditions import keeping_freed_memory
 from nonlin.bench.contenders import against_eager, against_peers, against_static_peers
 from nonlin.bench.feed_forward import FEATURES, TOKENS, feed_forward_cases
@@ -215,6 +216,8 @@ _SUITES = (
         model_cases,
         model_targets(),
     ),
+    EXPERTS,
+    CONVOLUTIONS,
     PRODUCTS,
     ODD_BLOCKS,
     INFERENCE_SUITE,

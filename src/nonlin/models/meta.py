@@ -134,7 +134,7 @@ def _formula(
     if shape != largest.shape or not shape or (has_vector and type(func) is Shortcuts):
         return None
     # A sum of two real tensors starts no formula, nor does a product with a table.
-    matrices = [kind for kind in kinds.values() if not kind.is_vector]
+    matrices = [e for e in kinds.values() if not (e.is_vector or _is_statistic(e, shape, records))]
     is_join = len(matrices) > 1 and not (is_gate and matrices[0].shape == matrices[1].shape)
     is_join = is_join and func is not operators.normalised
     # A small call may yet share a kernel: as a row's statistic, a residual, or what is saved.
@@ -171,6 +171,13 @@ def _formula(
         is_gate=is_gate,
         jumps=operators.jumps(func, nodes),
     )
+
+
+def _is_statistic(kind: Kind, shape: tuple[int, ...], records: bool) -> bool:
+    """Of images: a norm's value for each pixel, or a gate's for each channel of each sample."""
+    if not (records and kind.requires_grad and len(shape) == 4 and kind.shape != shape):
+        return False
+    return kind.shape in ((shape[0], 1, *shape[2:]), (*shape[:2], 1, 1))
 
 
 def _is_varying(argument: Any) -> bool:

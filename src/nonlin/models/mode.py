@@ -60,6 +60,8 @@ class FusionMode(TorchFunctionMode):
         # Memory that this call has given to an array, which may write to it unseen.
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._pending: list[weakref.ref[Deferred]] = []
+        # For each stack of experts' weights, the views that have not been asked for yet.
+        self.unbound: dict[Any, dict[int, Tensor]] = {}
         # The state in which calls are being computed.
         self._computing: State | None = None
         self._has_finished = False
@@ -101,12 +103,12 @@ class FusionMode(TorchFunctionMode):
             return None
         if type(func) is Shortcuts and is_observed():
             return None
-        if replace := REPLACEMENTS.get(func):
-            return replace(self, *args, **kwargs)
         if func in views.VIEWS and args and type(args[0]) is Deferred:
             view = self._defer_view(func, args, kwargs)
             if view is not None or func not in DEFERRABLE:
                 return view
+        if replace := REPLACEMENTS.get(func):
+            return replace(self, *args, **kwargs)
         return self.defer(func, args, kwargs)
 
     def _defer_view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -206,6 +208,9 @@ class FusionMode(TorchFunctionMode):
         is_possible = is_needed and internals.allows_saved_tensor_hooks()
         return recompute.recomputing(self._since) if is_possible else _NOTHING
 
+    def costs_nothing_to_save(self, tensor: Tensor) -> bool:
+        return recompute.costs_nothing_to_save(tensor, self._since)
+
     def compute(self, expr: Expr) -> Tensor:
         if (outer := self._computing) is not None and outer == expr.state:
             return evaluate(expr)
@@ -254,7 +259,7 @@ class FusionMode(TorchFunctionMode):
                 elif not expr.is_sealed:
                     logits.seal(expr)
                     self.refresh()
-            self._has_finished, self._hooks = True, None
+            self._has_finished, self._hooks, self.unbound = True, None, {}
             _finished.add(self)
             self.flush()
 

@@ -16,6 +16,8 @@ DEFERRED_IN_INFERENCE = 2**20
 LOSS = 2**19
 # The input of a BatchNorm or a GroupNorm, which takes a dozen small operations more.
 CHANNEL_NORM = 2**20
+# The stacked weights of experts, which are taken apart once.
+STACK = 2**16
 # torch draws its mask one element at a time.
 DROPOUT = 2**14
 # Below this many times as much, an H200 waits for the host: a layer takes it 4 ms more to launch.

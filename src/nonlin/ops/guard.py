@@ -246,6 +246,10 @@ def age_of(node: Any) -> int:
     return node._sequence_nr()
 
 
+def output_shape(node: Any) -> Sequence[int]:
+    return node._input_metadata[0].shape
+
+
 def saved_slots(node: Any) -> Sequence[Any]:
     """Each tensor that an `autograd.Function` has saved, as `data` that no hook has unpacked."""
     return node._raw_saved_tensors

@@ -21,7 +21,7 @@ from nonlin.ops.calls import work_of
 # The most kernels that run to give one tensor again.
 _LONGEST_CHAIN = 3
 _LONGEST_VECTOR = 2**16
-_CAST = "ToCopyBackward0"
+_CAST, _VIEW = "ToCopyBackward0", "ViewBackward0"
 
 _exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -35,6 +35,17 @@ def may_be_recomputed(tensor: Tensor) -> bool:
     """A quick test that rules most tensors out."""
     node = guard.base_of(tensor).grad_fn
     return node is not None and (hasattr(node, "work") or node.name() == _CAST)
+
+
+def costs_nothing_to_save(tensor: Tensor, since: int) -> bool:
+    """Whether its own node has saved it, or a kernel that reads it could be repeated too."""
+    node = tensor.grad_fn
+    if type(tensor) is not Tensor or node is None or guard.age_of(node) < since:
+        return False
+    if not may_be_recomputed(tensor):
+        return guard.saved_result(node) is not None
+    source = None if _is_edited(tensor) else _recomputation(guard.base_of(tensor), since)
+    return source is not None and source.kernels < _LONGEST_CHAIN
 
 
 def note_edits(inputs: Iterable[Any]) -> bool:
@@ -152,6 +163,9 @@ def _output_of(node: Any, since: int) -> _Saved | None:
 
 def _new_output_of(node: Any, since: int) -> _Saved | None:
     work = work_of(node)
+    if work is None and node.name() == _VIEW:
+        shape, base = guard.output_shape(node), _output_of(node.next_functions[0][0], since)
+        return _repeated(lambda saved: saved[0].reshape(shape), [base])
     if work is None:  # torch's relu and softmax save their results.
         slot = guard.saved_result(node)
         return slot and _repeated(lambda saved: saved[0], [_in_slot(slot)])

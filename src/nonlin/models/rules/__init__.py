@@ -13,10 +13,12 @@ from nonlin.models.rules import (
     attention,
     channel_norms,
     dropout,
+    experts,
     formula,
     loss,
     norm,
     projection,
+    residual,
     sparse,
     synonyms,
 )
@@ -28,6 +30,7 @@ FUSIONS: tuple[Callable[[Expr], Tensor | None], ...] = (
     projection.fuse,
     dropout.fuse,
     norm.fuse,
+    residual.fuse,
     formula.fuse,
 )
 
@@ -39,8 +42,12 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attention.replace,
     F.linear: projection.replace_linear,
     torch.addmm: projection.replace_addmm,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), projection.replace_matmul),
+    Tensor.__getitem__: experts.getitem,
+    torch._grouped_mm: experts.grouped_mm,
     F.batch_norm: channel_norms.batch_norm,
     F.group_norm: channel_norms.group_norm,
+    F.layer_norm: norm.replace,
     F.cross_entropy: loss.replace,
     Tensor.type_as: synonyms.type_as,
     torch.var_mean: synonyms.var_mean,

@@ -1,6 +1,6 @@
 """Any formula of one large tensor, a gate of two, or a norm however it is written: one kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from nonlin.formula import Formula
 from nonlin.kernels.outputs import Output
 from nonlin.models.deferred import Expr
 from nonlin.models.naming import name_with_values
-from nonlin.models.operators import normalised
+from nonlin.models.operators import PRODUCTS, normalised
 from nonlin.models.subgraph import Subgraph, largest_subgraph
 from nonlin.ops import pointwise, uses_kernel
 from nonlin.ops.calls import Call
@@ -40,7 +40,8 @@ def fits(graph: Subgraph) -> bool:
 
 def _is_late_gate(graph: Subgraph) -> bool:
     """The product of an activation that had to be computed alone can still be recomputed."""
-    if graph.pattern.inputs < 2 or not graph.pattern.needs_grad:
+    is_product = graph.calls[0].func in PRODUCTS and graph.calls[0].meta.saves == (0, 1)
+    if not (graph.pattern.needs_grad and (graph.pattern.inputs > 1 or is_product)):
         return False
     return any(may_be_recomputed(e.compute() if isinstance(e, Expr) else e) for e in graph.leaves)
 
@@ -59,9 +60,11 @@ def _name(graph: Subgraph, values: Sequence[Any]) -> str:
     return f"norm and {name_with_values(formula, [values[0], 0.0, 1.0, 0.0, *values[4:]])}"
 
 
-def run(graph: Subgraph, formula: Formula, more: Sequence[Any]) -> Tensor:
+def run(
+    graph: Subgraph, formula: Formula, more: Sequence[Any], given: Mapping[int, Any] | None = None
+) -> Tensor:
     """The graph's formula, or one with `more` values, with torch's dtype and strides."""
-    root, own = graph.calls[-1], graph.values()
+    root, own = graph.calls[-1], graph.values(given or {})
     note(graph, own)
     dtype, shape, strides, _, device = root.meta.result
     values = [*own, *more]

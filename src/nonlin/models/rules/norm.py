@@ -1,13 +1,25 @@
 """torch's LayerNorm by itself: nonlin's own kernel, which needs fewer sweeps than a derived one."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nonlin.activations.norms import layer_norm
+from nonlin.models import thresholds
 from nonlin.models.deferred import Expr
 from nonlin.models.operators import call_with
 from nonlin.models.subgraph import largest_subgraph
+from nonlin.ops.guard import records
+
+
+def replace(mode: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Channels-first images come permuted. torch would copy them too."""
+    is_image = input.ndim == 4 and input.stride(-1) != 1 and records([input])
+    if is_image and input.numel() >= thresholds.on(input.is_cpu, thresholds.CHANNEL_NORM):
+        input = mode.run(Tensor.contiguous, (input,), {})
+    return mode.defer(F.layer_norm, (input, *args), kwargs)
 
 
 def fuse(expr: Expr) -> Tensor | None:

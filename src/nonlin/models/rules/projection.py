@@ -17,7 +17,7 @@ from nonlin.ops import linear
 from nonlin.ops.linear import Applied, Projection
 from nonlin.ops.observing import is_observed
 
-_REASON = "nonlin's own matrix product"
+REASON = "nonlin's own matrix product"
 _SUM = Formula([X, UP], [X + UP])
 _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
 
@@ -59,27 +59,40 @@ def replace_addmm(mode: Any, input: Tensor, *factors: Tensor, **others: Any) -> 
     """As GPT-2's Conv1D projects: with a weight of the transposed shape."""
     if others or len(factors) != 2 or not all(getattr(each, "ndim", 0) == 2 for each in factors):
         return None
-    x, weight, bias = factors[0], computed(factors[1]), computed(input)
-    if x.dtype is not torch.float32 or not linear.are_float32(weight):
+    return _with_matrix(mode, factors[0], factors[1], computed(input))
+
+
+def replace_matmul(mode: Any, *factors: Any, **others: Any) -> Tensor | None:
+    if others or len(factors) != 2 or not all(isinstance(each, Tensor) for each in factors):
         return None
-    is_served = linear.can_project(x.shape, transposed := weight.T, bias)
-    return replace_linear(mode, x, transposed, bias) if is_served else None
+    is_projection = factors[0].ndim >= factors[1].ndim == 2 and factors[0].is_contiguous()
+    return _with_matrix(mode, factors[0], factors[1], None) if is_projection else None
+
+
+def _with_matrix(mode: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor | None:
+    if x.dtype is not torch.float32 or not linear.are_float32(matrix := computed(matrix)):
+        return None
+    is_served = linear.can_project(x.shape, weight := matrix.T, bias)
+    return replace_linear(mode, x, weight, bias) if is_served else None
 
 
 def _now(mode: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
     if (block := linear.projection_of(input, weight, bias)) is None:
         return None
-    mode.note([], lambda: "linear", _REASON)
+    mode.note([], lambda: "linear", REASON)
     with mode.saving([input]):
         return linear.evaluate(block)
 
 
-def is_residual(expr: Expr) -> bool:
+def is_sum(expr: Expr) -> bool:
+    """Whether it adds two tensors of one shape and dtype."""
     if expr.func not in _SUMS or len(expr.arguments) != 2 or len(expr.operands) != 2 or expr.writes:
         return False
-    result = expr.meta.result
-    kinds = [kind_of(each)[:2] for each in expr.operands]
-    return kinds == [result[:2]] * 2 and result.is_contiguous
+    return [kind_of(each)[:2] for each in expr.operands] == [expr.meta.result[:2]] * 2
+
+
+def is_residual(expr: Expr) -> bool:
+    return is_sum(expr) and expr.meta.result.is_contiguous
 
 
 def _needs_grad(expr: Expr) -> bool:
@@ -100,7 +113,7 @@ def _projection(expr: Expr, takes_formula: bool) -> Projection | None:
         hidden = input.compute() if type(input) is Expr else input
         if not linear.are_float32(hidden):
             return None
-    expr.owner.note([expr], lambda: "linear", _REASON)
+    expr.owner.note([expr], lambda: "linear", REASON)
     return Projection(hidden, *expr.values(1))
 
 
