@@ -148,3 +148,13 @@ def test_what_needs_a_pointwise_activation_says_so():
             use()
     with pytest.raises(ValueError, match="do not enlarge"):
         ours(torch.ones(3), torch.ones(2, 3))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_tritons_kernels(function):
+    from support.gpus import interpreted
+
+    given = torch.randn(3, 70), torch.rand(70), torch.tensor(0.7)
+    with interpreted():
+        assert_same_function(nonlin.activation(function), function, *given, twice=False)

@@ -2,6 +2,7 @@
 
 from nonlin.bench import contenders, processes, runtimes, variants
 from nonlin.bench.architectures import CONVOLUTIONS, EXPERTS
+from nonlin.bench.compiled_steps import COMPILED
 from nonlin.bench.conditions import keeping_freed_memory
 from nonlin.bench.contenders import against_eager, against_peers, against_static_peers
 from nonlin.bench.feed_forward import FEATURES, TOKENS, feed_forward_cases
@@ -222,6 +223,7 @@ _SUITES = (
     ODD_BLOCKS,
     INFERENCE_SUITE,
     STEPS,
+    COMPILED,
     LOSS,
     Suite(
         "depth",
