@@ -194,3 +194,11 @@ def test_a_rows_result_does_not_depend_on_the_others(name, columns, rows):
     x, weights = torch.randn(rows, columns), torch.randn(WEIGHTS[name], columns)
     function = call(nonlin, name)
     assert torch.equal(function(x, *weights)[-1], function(x[-1], *weights))
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+def test_a_layer_norm_of_one_value_gives_its_weight_no_gradient(shape):
+    x, weight = torch.randn(4096, *shape) * 1e4, torch.ones(shape, requires_grad=True)
+    y = nonlin.layer_norm(x, shape, weight, torch.full(shape, 3.0))
+    y.backward(torch.randn_like(y))
+    assert (y == 3).all() and weight.grad == 0

@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 import nonlin
-from nonlin.ops.guard import next_sequence_nr
+from nonlin.internals import next_sequence_nr
 from nonlin.ops.recompute import mark_exposed, note_edits, recomputing
 
 CHAINS = {

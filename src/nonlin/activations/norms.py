@@ -130,6 +130,8 @@ def _layer_norm_of(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     """torch takes float32 weights for a 16-bit input on the CPU alone, and nonlin everywhere."""
+    if tuple(shape) == (1,) * len(shape):
+        x = x - x  # One value is its own mean. torch's gradient of the weight would not cancel.
     if isinstance(x, Tensor) and x.is_cuda and x.dtype in SIXTEEN_BIT:
         dtypes = [each.dtype for each in (weight, bias) if each is not None]
         if torch.float32 in dtypes and not torch.is_autocast_enabled("cuda"):

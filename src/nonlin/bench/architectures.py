@@ -43,7 +43,7 @@ def _unet() -> Any:
     from diffusers import UNet2DModel
 
     attends = ["", "Attn", "", ""]
-    model = UNet2DModel(  # type: ignore[no-untyped-call]
+    model = UNet2DModel(
         block_out_channels=(128, 256, 256, 256),
         down_block_types=tuple(f"{each}DownBlock2D" for each in attends),
         up_block_types=tuple(f"{each}UpBlock2D" for each in reversed(attends)),

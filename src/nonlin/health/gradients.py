@@ -14,8 +14,8 @@ from nonlin.health import remedies
 from nonlin.health.findings import Finding
 from nonlin.health.outputs import LOSS
 from nonlin.health.progress import look_trained
-from nonlin.models.internals import is_inside_function
 from nonlin.models.mode import tensors_in
+from nonlin.models.patches import is_inside_function
 from nonlin.ops.guard import base_of
 
 # Their derivative is zero everywhere.

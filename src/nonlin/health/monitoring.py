@@ -16,8 +16,8 @@ from nonlin.health.record import Record
 from nonlin.health.report import NOT_ENOUGH_DATA, Diagnosis
 from nonlin.health.walker import Hook
 from nonlin.health.watcher import Watcher, is_broken
+from nonlin.internals import transforms_are_active
 from nonlin.models.acceleration import require_module
-from nonlin.ops.guard import transforms_are_active
 from nonlin.ops.observing import after_backward
 from nonlin.workloads.runner import float_tensors, loss_of
 

@@ -1,6 +1,5 @@
 """Following a forward pass, and stopping at each activation however it is written."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nonlin import internals
 from nonlin.health.curve import is_linear
 from nonlin.health.inline import Found, InlineFormulas, Place, is_torchs_activation
 from nonlin.health.masks import mask_within
 from nonlin.health.origins import Origin, Origins
+from nonlin.internals import transforms_are_active
 from nonlin.models.effects import METADATA
 from nonlin.models.entry import observed
 from nonlin.models.interception import AMBIGUOUS, Call, Interceptor, is_signal
 from nonlin.models.mode import tensors_in
 from nonlin.models.naming import name_of
-from nonlin.ops.guard import transforms_are_active
 from nonlin.ops.observing import is_observed
 from nonlin.workloads.runner import float_tensors
 
@@ -82,7 +82,7 @@ class Walker(Interceptor):
     def hooked(self, root: nn.Module) -> Iterator[None]:
         """Hooks turn off fused paths, so they must stay while a checkpoint may be recomputed."""
         with ExitStack() as undo:
-            if "torch._dynamo" in sys.modules:
+            if internals.is_compiler_loaded():
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(observed(root))
             enter, leave = Hook(self._enter), Hook(self._leave)

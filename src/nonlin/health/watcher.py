@@ -22,9 +22,9 @@ from nonlin.health.record import Record
 from nonlin.health.site import Site
 from nonlin.health.softmaxes import Softmax, attention_weights
 from nonlin.health.walker import Walker
+from nonlin.internals import transforms_are_active
 from nonlin.models.interception import Call, is_signal
 from nonlin.models.naming import name_of
-from nonlin.ops.guard import transforms_are_active
 from nonlin.workloads.runner import float_tensors
 
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")

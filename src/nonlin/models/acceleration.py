@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from nonlin import internals
 from nonlin.models import entry, logits, snapshots, thresholds
 from nonlin.models.recording import Recorder
 from nonlin.models.report import AccelerationReport, Entry
@@ -28,6 +29,8 @@ def accelerate(
             tells what ran. Without them it tells what is expected to.
     """
     require_module(model, "accelerate")
+    if not internals.KERNELS_ARE_ENABLED:
+        return AccelerationReport([], type(model).__name__, False, False)
     findings = list(survey(model, dropout))
     with undone_on_error(model):
         for module in model.modules():

@@ -4,11 +4,11 @@ Each is wrapped once, so that it gets real tensors. With no mode open, the wrapp
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from nonlin.models import internals
+from nonlin import internals
+from nonlin.models import patches
 from nonlin.models.deferred import Deferred, computed
 from nonlin.models.mode import compute_for_unseen_code, current_mode
 from nonlin.ops import guard
@@ -16,31 +16,29 @@ from nonlin.ops import guard
 
 def cover() -> None:
     _cover_autograd()
-    if (
-        "torch._dynamo" in sys.modules
-    ):  # Its import takes a second, and nothing is compiled without.
+    if internals.is_compiler_loaded():
         _cover_compiler()
 
 
 @functools.cache
 def _cover_autograd() -> None:
-    internals.intercept_functions(_apply_function)
-    internals.intercept_bound_functions(_before_bound_function, _run_forward)
-    internals.before_unseen_calls(compute_for_unseen_code)
+    patches.intercept_functions(_apply_function)
+    patches.intercept_bound_functions(_before_bound_function, _run_forward)
+    patches.before_unseen_calls(compute_for_unseen_code)
 
 
 @functools.cache
 def _cover_compiler() -> None:
-    internals.before_compiled_code(compute_for_unseen_code)
+    patches.before_compiled_code(compute_for_unseen_code)
 
 
-@internals.never_compiled(with_callees=False)
+@patches.never_compiled(with_callees=False)
 def _before_bound_function() -> None:
     if internals.compile_callback() is None:
         compute_for_unseen_code()
 
 
-@internals.never_compiled(with_callees=False)
+@patches.never_compiled(with_callees=False)
 def _run_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if internals.compile_callback() is not None:
         return forward(*args, **kwargs)
@@ -49,7 +47,7 @@ def _run_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return mode.run_function(forward, *args, **kwargs)
 
 
-@internals.never_compiled(with_callees=False)
+@patches.never_compiled(with_callees=False)
 def _apply_function(apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if internals.compile_callback() is not None:
         return apply(*args, **kwargs)

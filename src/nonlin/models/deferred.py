@@ -15,9 +15,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
-from torch.utils._pytree import tree_map_only
 
-from nonlin.models import internals, snapshots
+from nonlin import internals
+from nonlin.internals import tree_map_only
+from nonlin.models import patches, snapshots
 from nonlin.models.effects import METADATA
 from nonlin.models.history import Call, History, Shell, with_history
 from nonlin.models.meta import Kind, Meta
@@ -237,7 +238,7 @@ class Deferred(Tensor):
         return computed(self).as_subclass(cls)
 
     @classmethod
-    @internals.never_compiled(with_callees=True)
+    @patches.never_compiled(with_callees=True)
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, distributed
 
+from nonlin import internals
+
 
 def named(place: object, names: str) -> set[object]:
     return {getattr(place, name) for name in names.split() if hasattr(place, name)}
@@ -19,7 +21,7 @@ METADATA = frozenset(
     | named(Tensor, "size dim ndimension numel nelement stride is_contiguous is_floating_point")
     | named(Tensor, "is_complex element_size get_device __len__ __hash__")
     | named(torch, "numel is_floating_point is_complex")
-    | named(torch._C, "_set_grad_enabled")
+    | {internals.set_grad_enabled}
 )
 # Calls that often stand between an activation and its product. Deferred calls may wait past them.
 READS_ONLY = frozenset(

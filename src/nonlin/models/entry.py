@@ -18,11 +18,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn import Module
 
+from nonlin import internals
+from nonlin.internals import compile_callback, is_jit_tracing
 from nonlin.kernels.matmul.engines import engine_for
 from nonlin.kernels.plain import constant_to_compiler
-from nonlin.models import blind_spots, internals, logits, thresholds
-from nonlin.models.internals import compile_callback, is_jit_tracing, never_compiled
+from nonlin.models import blind_spots, logits, patches, thresholds
 from nonlin.models.mode import FusionMode, current_mode
+from nonlin.models.patches import never_compiled
 from nonlin.models.source import may_drop
 from nonlin.ops import guard
 from nonlin.ops.shortcuts import OPEN_MODES
@@ -45,9 +47,10 @@ class Settings:
         self.small: tuple[torch.Size, int] | None = None
         # Where an input has its features: last, or second for convolutions.
         self.dim = -1
-        if cls is not Module and cls._call_impl is Module._call_impl:  # Not if it has its own.
+        is_inherited = cls is not Module and cls._call_impl is Module._call_impl
+        if is_inherited and internals.KERNELS_ARE_ENABLED:
             cls._call_impl = _call_impl  # type: ignore[method-assign, assignment]
-            internals.forget_compiled_graphs()  # They have no guard that would notice.
+            patches.forget_compiled_graphs()  # They have no guard that would notice.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Saved models refer to this class by name. FSDP's and fx's classes cannot be saved."""
@@ -159,7 +162,7 @@ class Scope:
             self.outer.flush()
         if self.inner is not None:
             OPEN_MODES.add(self.inner)
-        internals.replace_mode(self.outer, self.inner)
+        patches.replace_mode(self.outer, self.inner)
         return self
 
     @never_compiled(with_callees=True)
@@ -171,7 +174,7 @@ class Scope:
 
     @never_compiled(with_callees=True)
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        internals.replace_mode(self.inner, self.outer)
+        patches.replace_mode(self.inner, self.outer)
         if self.inner is not None:
             OPEN_MODES.discard(self.inner)
             if error is not None:
@@ -196,7 +199,7 @@ def _scope_for(
         settings.measure(module)
     with internals.without_torch_function():
         x, count = _main_input(args, kwargs), len(args) + len(kwargs)
-        is_training = torch.is_grad_enabled() or internals.is_inside_function()
+        is_training = torch.is_grad_enabled() or patches.is_inside_function()
         if not _is_large(x, settings, is_training):
             if x is not None and (count == 1 or _leads(x)) and not _is_large(x, settings, True):
                 settings.small = x.shape, count

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nonlin.models import internals
+from nonlin import internals
+from nonlin.models import patches
 from nonlin.models.meta import Kind
 from nonlin.models.operators import call_with
 from nonlin.models.state import State
@@ -119,7 +120,7 @@ class Shell:
     @property
     def is_watched(self) -> bool:
         """In backward: whether the user's code may want its gradient. An edit hides older hooks."""
-        may_want = internals.has_hooks(self.tensor) or version(self.tensor) > 0
+        may_want = patches.has_hooks(self.tensor) or version(self.tensor) > 0
         return self.is_filled and (may_want or not internals.is_full_backward())
 
 

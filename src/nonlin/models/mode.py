@@ -12,7 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from nonlin.models import internals, logits, thresholds, views
+from nonlin import internals
+from nonlin.internals import without_subclasses, without_torch_function
+from nonlin.models import logits, patches, thresholds, views
 from nonlin.models.deferred import Deferred, Expr, computed, is_pending
 from nonlin.models.effects import (
     EXPOSES_MEMORY,
@@ -23,7 +25,6 @@ from nonlin.models.effects import (
     RUNS_BACKWARD,
 )
 from nonlin.models.evaluation import cannot_wait_for, evaluate, require_unchanged
-from nonlin.models.internals import without_subclasses, without_torch_function
 from nonlin.models.operators import DEFERRABLE
 from nonlin.models.parsing import parse
 from nonlin.models.recording import RECORDER
@@ -55,7 +56,7 @@ class FusionMode(TorchFunctionMode):
         self.dropout, self.defers, self.recorder = dropout, defers, RECORDER.get()
         # All pending calls share this state. It is taken again whenever the settings have changed.
         self.state = State(*settings_now())
-        self._hooks, self._since = self.state.hooks, guard.next_sequence_nr()
+        self._hooks, self._since = self.state.hooks, internals.next_sequence_nr()
         self._functions_entered = 0
         # Memory that this call has given to an array, which may write to it unseen.
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -182,7 +183,7 @@ class FusionMode(TorchFunctionMode):
             is_repeated = func in READS_ADDRESS and guard.saved_tensor_hooks() != self._hooks
             if func in EXPOSES_MEMORY and not is_repeated:
                 for each in tensors:
-                    if type(each) in (Tensor, Parameter) and guard.has_storage(each):
+                    if type(each) in (Tensor, Parameter) and internals.has_storage(each):
                         recompute.mark_exposed(each)
                         if func in MAKES_ARRAY:
                             self._shared.add(each.untyped_storage())
@@ -249,7 +250,7 @@ class FusionMode(TorchFunctionMode):
     def finish(self) -> None:
         """The module has returned. Only logits go on waiting, if a loss has come or may come."""
         with without_torch_function():
-            can_wait = self.defers and not internals.is_inside_function()
+            can_wait = self.defers and not patches.is_inside_function()
             for expr in self._live():
                 chain = logits.chain_of(expr) if is_pending(expr) else None
                 has_loss = chain is not None and any(call.has_loss for call in chain)
@@ -288,7 +289,9 @@ class FusionMode(TorchFunctionMode):
     def _flush_readers(self, tensors: Sequence[Tensor]) -> None:
         """Compute the deferred calls that read memory which these tensors share."""
         if tensors and (live := self._live()):
-            is_known = all(type(t) in (Tensor, Parameter) and guard.has_storage(t) for t in tensors)
+            is_known = all(
+                type(t) in (Tensor, Parameter) and internals.has_storage(t) for t in tensors
+            )
             storages = {each.untyped_storage() for each in tensors} if is_known else set()
             for expr in live:
                 read = [each.untyped_storage() for each in (expr.leaves or {}).values()]
@@ -296,7 +299,7 @@ class FusionMode(TorchFunctionMode):
                     expr.compute()
 
 
-@internals.never_compiled(with_callees=True)
+@patches.never_compiled(with_callees=True)
 def compute_for_unseen_code() -> None:
     """Code that no mode sees is about to run. It may be the loss that logits are waiting for."""
     if mode := current_mode():

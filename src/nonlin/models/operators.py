@@ -13,7 +13,7 @@ from nonlin.formula.recording import Recording
 from nonlin.formula.reductions import ALONG_ROWS
 from nonlin.formula.traced import Traced, call_traced
 from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS
-from nonlin.models.internals import with_torch_function
+from nonlin.internals import with_torch_function
 from nonlin.ops import pointwise
 from nonlin.ops.moments import AFFINE
 from nonlin.ops.shortcuts import Shortcuts

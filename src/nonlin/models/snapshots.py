@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from nonlin.models import internals
+from nonlin import internals
+from nonlin.models import patches
 
 # Each snapshot, and whether it still shares its memory with a weight that is being trained.
 _taken = WeakTensorKeyDictionary()
@@ -35,7 +36,7 @@ def make_shareable(weight: nn.Parameter) -> None:
     """Move a weight that is mapped from a file into memory of its own, unless it has aliases."""
     if type(weight) is nn.Parameter and weight.is_cpu and weight.layout == torch.strided:
         storage = weight.untyped_storage()
-        if not (storage.resizable() or storage.is_shared()) and internals.has_one_user(storage):
+        if not (storage.resizable() or storage.is_shared()) and patches.has_one_user(storage):
             with torch.inference_mode(weight.is_inference()):
                 weight.data = weight.data.clone()
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nonlin.models import internals
+from nonlin import internals
+from nonlin.models import patches
 from nonlin.ops import guard
 
 _DEVICES = ("cpu", "cuda")
@@ -26,11 +27,11 @@ class State(NamedTuple):
     def restored(self) -> Iterator[None]:
         """Run the body as if it came when this state was taken."""
         with ExitStack() as stack:
-            stack.enter_context(internals.untraced())
+            stack.enter_context(patches.untraced())
             stack.enter_context(torch.inference_mode(self.inference_mode))
             stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
             stack.enter_context(self.autocasting())
-            stack.enter_context(internals.only_saved_tensor_hooks(self.hooks))
+            stack.enter_context(patches.only_saved_tensor_hooks(self.hooks))
             if self.stream is not None and self.stream != torch.accelerator.current_stream():
                 # The user's own synchronisation came before this work was queued.
                 stack.callback(torch.accelerator.current_stream().wait_stream, self.stream)
@@ -54,7 +55,7 @@ def settings_now() -> tuple[Any, ...]:
         tuple(map(_autocast, _DEVICES)) if internals.is_any_autocast_enabled() else _NO_AUTOCAST,
         guard.saved_tensor_hooks(),
         torch.accelerator.current_stream() if _HAS_CUDA and torch.cuda.is_initialized() else None,
-        guard.is_traced() or guard.transforms_are_active(),
+        guard.is_traced() or internals.transforms_are_active(),
     )
 
 

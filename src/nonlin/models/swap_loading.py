@@ -11,7 +11,6 @@ from torch import nn
 from nonlin.activations.activation import Activation
 from nonlin.models.redirection import Redirection
 from nonlin.models.swap_data import Custom, decode
-from nonlin.models.swap_naming import config_tree
 from nonlin.models.swap_places import Place, leave_fast_paths
 from nonlin.models.swap_saving import (
     LENGTHS,
@@ -22,7 +21,13 @@ from nonlin.models.swap_saving import (
     unlock,
     update_config,
 )
-from nonlin.workloads.pretrained import require
+from nonlin.workloads.pretrained import (
+    SAFE_DEFAULTS,
+    config_tree,
+    load_unconverted,
+    require,
+    without_hub_kernels,
+)
 
 _HUB_OPTIONS = "cache_dir force_download local_files_only proxies revision subfolder token"
 
@@ -50,10 +55,12 @@ def from_pretrained(
             "Call nonlin.from_pretrained(AutoModel, folder)."
         )
     supplied: list[Any] = [custom] if isinstance(custom, nn.Module | Activation) else list(custom)
-    kwargs = {"use_safetensors": True, "trust_remote_code": False} | kwargs
+    kwargs = SAFE_DEFAULTS | kwargs
     config, options = _read_config(model_class, source, kwargs)
+    for name in without_hub_kernels(config):
+        setattr(config, f"_{name}", kwargs.setdefault(name, None))
     if not any(is_locked(each) for each in config_tree(config)):
-        return model_class.from_pretrained(source, **kwargs)
+        return load_unconverted(model_class, source, **kwargs)
     for each in config_tree(config):
         unlock(each)
     if nn.Module not in model_class.__mro__:  # An auto class picks a class, and its config.
@@ -106,7 +113,7 @@ def _load(
     members = {"__new__": build, "__module__": model_class.__module__}
     builder: Any = type(model_class.__name__, (model_class,), members)
     options = options | {"config": config, "output_loading_info": True}
-    model, info = builder.from_pretrained(source, **options)
+    model, info = load_unconverted(builder, source, **options)
     for module, name, value in unsaved:  # transformers has left them uninitialised.
         setattr(module, name, value.to(getattr(module, name).device))
     inside = tuple(f"{place.path}." for place in places if isinstance(place.new, nn.Module))

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,21 +17,11 @@ from nonlin.models.source import words_in_forward
 from nonlin.models.swap_data import formula_of, settings_of
 from nonlin.models.swap_places import Place
 from nonlin.ops import pointwise
-from nonlin.workloads.pretrained import quiet_transformers
+from nonlin.workloads.pretrained import config_tree, quiet_transformers
 
 # Where transformers has several names for one function, its fastest come first.
 _PREFERRED = ("gelu", "gelu_pytorch_tanh", "silu")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-
-
-def config_tree(config: Any) -> Iterator[Any]:
-    """A config and those inside it."""
-    from transformers import PreTrainedConfig
-
-    yield config
-    for value in vars(config).values():
-        if isinstance(value, PreTrainedConfig):
-            yield from config_tree(value)
 
 
 def rename_activations(model: Any, places: list[Place]) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 from nonlin.models.swap_data import encode
-from nonlin.models.swap_naming import config_tree, rename_activations
+from nonlin.models.swap_naming import rename_activations
 from nonlin.models.swap_places import swapped_places
+from nonlin.workloads.pretrained import config_tree
 
 # For each class of model that shares the config, its swaps as pairs of a path and what is there.
 RECORD = "nonlin_swaps"

@@ -15,17 +15,11 @@ from nonlin.activations.rectifiers import relu, relu2
 from nonlin.activations.registry import get
 from nonlin.formula import Formula
 from nonlin.formula.silence import silent_range
+from nonlin.internals import next_sequence_nr, transforms_are_active
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
 from nonlin.ops import pointwise, sparse, uses_kernel
-from nonlin.ops.guard import (
-    is_traced,
-    is_watched,
-    next_sequence_nr,
-    records,
-    transforms_are_active,
-    uses_operator,
-)
+from nonlin.ops.guard import is_traced, is_watched, records, uses_operator
 from nonlin.ops.linear import (
     Applied,
     Projection,

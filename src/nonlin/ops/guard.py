@@ -1,4 +1,4 @@
-"""Whether a kernel may touch these tensors now, by private names of torch's that stay here."""
+"""Whether a kernel may touch these tensors now, and what autograd knows of them."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,39 +6,36 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import _C, Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.autograd.function import FunctionMeta
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.nn.modules import module as torch_module
 
+from nonlin import internals
+from nonlin.internals import (
+    dispatch_keys,
+    function_modes_are_enabled,
+    is_jit_tracing,
+    transforms_are_active,
+)
 from nonlin.kernels.backends import has_kernels
 from nonlin.kernels.plain import constant_to_compiler
 
 type Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
-_Key = _C.DispatchKey
+_Key = internals.DispatchKey
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _LARGEST_ITEM = max(dtype.itemsize for dtype in KERNEL_DTYPES)
 
-_guards: Any = _C._dynamo.guards
-_keys_of = _C._dispatch_keys
-_dispatch_modes = _C._len_torch_dispatch_stack
-_function_modes = _C._is_torch_function_mode_enabled
-_jit_is_tracing = _C._is_tracing
-transforms_are_active = _C._are_functorch_transforms_active
-enable_forward_mode = functools.partial(forward_ad._set_fwd_grad_enabled, True)
+# Without kernels, every call counts as one under a dispatch mode.
+_dispatch_modes = internals.dispatch_mode_count if internals.KERNELS_ARE_ENABLED else lambda: 1
+enable_forward_mode = functools.partial(internals.set_forward_grad_enabled, True)
 # The hooks, of checkpointing or offloading, that get the tensors that are saved now.
 saved_tensor_hooks: Callable[[], Hooks | None] = functools.partial(
-    _C._autograd._top_saved_tensors_default_hooks, False
+    internals.top_saved_tensor_hooks, False
 )
-# The number that this thread's next autograd node will have.
-next_sequence_nr = _C._autograd._get_sequence_nr
-# Takes the tensors that have been changed in place.
-count_change = _C._increment_version
-# Takes a tensor, a shape, strides and a further offset.
-raw_view = _guards._reinterpret_tensor
 
 
 def uses_kernel(*values: Any) -> bool:
@@ -49,7 +46,7 @@ def uses_kernel(*values: Any) -> bool:
     """
     if is_traced() or is_compiling() or transforms_are_active():
         return False
-    if _function_modes() and _traces_before_dispatch():
+    if function_modes_are_enabled() and _traces_before_dispatch():
         return False
     is_on_gpu = False
     for value in values:
@@ -58,7 +55,7 @@ def uses_kernel(*values: Any) -> bool:
         if not (
             type(value) in _PLAIN_TYPES
             and value.dtype in KERNEL_DTYPES
-            and (kind := _SERVED[_keys_of(value).raw_repr()])
+            and (kind := _SERVED[dispatch_keys(value).raw_repr()])
             and value.untyped_storage().data_ptr()
         ):
             return False
@@ -82,13 +79,13 @@ def uses_operator(*tensors: Tensor | None) -> bool:
 
 @constant_to_compiler
 def _has_kernels(device: str) -> bool:
-    return has_kernels(torch.device(device))
+    return internals.KERNELS_ARE_ENABLED and has_kernels(torch.device(device))
 
 
 def is_plain_weight(tensor: Any) -> bool:
     """Whether it is an ordinary tensor. Asking for its address would end a copy-on-write."""
     is_plain = type(tensor) in _PLAIN_TYPES and tensor.dtype in KERNEL_DTYPES
-    return is_plain and bool(_SERVED[_keys_of(tensor).raw_repr()])
+    return is_plain and bool(_SERVED[dispatch_keys(tensor).raw_repr()])
 
 
 def is_traced() -> bool:
@@ -96,7 +93,7 @@ def is_traced() -> bool:
     return bool(
         is_dynamo_compiling()
         or _dispatch_modes()
-        or _jit_is_tracing()
+        or is_jit_tracing()
         or forward_ad._current_level >= 0
     )
 
@@ -108,12 +105,14 @@ def _share_a_served_device(values: Iterable[Any]) -> bool:
 
 
 def _traces_before_dispatch() -> bool:
-    return _C._dispatch_tls_is_dispatch_key_included(_Key.PreDispatch)
+    return internals.is_key_included(_Key.PreDispatch)
 
 
 def _plain_keys(device: str) -> tuple[int, int]:
     """The dispatch keys of an ordinary tensor, and of one made in inference mode."""
-    inference = _C.DispatchKeySet(getattr(_Key, device)).add(getattr(_Key, f"Autocast{device}"))
+    inference = internals.DispatchKeySet(getattr(_Key, device)).add(
+        getattr(_Key, f"Autocast{device}")
+    )
     ordinary = inference.add(_Key.ADInplaceOrView).add(getattr(_Key, f"Autograd{device}"))
     return ordinary.raw_repr(), inference.raw_repr()
 
@@ -140,7 +139,7 @@ def recogniser(models: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
     gradient. The thread's own dispatch keys, which show autocast and most transforms, are the same
     too. It keeps no tensor alive.
     """
-    matches = _guards.TensorGuards(
+    matches = internals.TensorGuards(
         *models, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
 
@@ -167,27 +166,28 @@ Unwatched = type("Unwatched", (FunctionMeta,), dict.fromkeys(WATCHED_ATTRIBUTES)
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply`, without the time that both passes spend on what the guard rules out."""
+    if not internals.KERNELS_ARE_ENABLED:
+        return function.apply
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     function.__class__ = Unwatched  # type: ignore[method-assign]
-    return vars(_C._FunctionBase)["apply"].__get__(None, function)
+    return vars(internals.FunctionBase)["apply"].__get__(None, function)
 
 
 def function_modes() -> list[Any]:
     """The modes that torch's functions go through now, the first to see them last."""
-    if not _function_modes():
+    if not function_modes_are_enabled():
         return []
-    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    return [internals.function_mode_at(i) for i in range(internals.function_mode_count())]
 
 
 def forward_mode_is_active() -> bool:
-    return forward_ad._current_level >= 0
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def refuses_functions() -> bool:
     """Whether something is at work that cannot pass through an `autograd.Function`."""
-    transforms = _C._functorch.get_interpreter_stack() or []
-    functionalize = _C._functorch.TransformType.Functionalize
-    return _jit_is_tracing() or any(each.key() == functionalize for each in transforms)
+    transforms = internals.transform_stack() or []
+    return is_jit_tracing() or any(each.key().name == "Functionalize" for each in transforms)
 
 
 def is_surely_writable(tensor: Tensor) -> bool:
@@ -198,7 +198,7 @@ def is_surely_writable(tensor: Tensor) -> bool:
         return True
     if tensor._base is None:
         return not tensor.is_leaf
-    is_ordinary_view = _C._autograd._get_creation_meta(tensor) == _C._autograd.CreationMeta.DEFAULT
+    is_ordinary_view = internals.creation_meta(tensor) == internals.ORDINARY_VIEW
     return is_ordinary_view and not tensor._base.is_leaf
 
 
@@ -229,11 +229,6 @@ def is_watched(module: torch.nn.Module) -> bool:
 def version(tensor: Tensor) -> int:
     """How often the tensor has been changed in place."""
     return tensor._version
-
-
-def has_storage(tensor: Tensor) -> bool:
-    """False for sparse tensors, and for those that `torch.func` has wrapped."""
-    return _C._has_storage(tensor)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -267,5 +262,5 @@ def has_hooks(slot: Any) -> bool:
 @contextmanager
 def plain_execution() -> Iterator[None]:
     """No tracer or transform sees the body. Recomputing a saved tensor is no part of a graph."""
-    with torch.no_grad(), _C._DisableFuncTorch(), _C._DisableTorchDispatch():
+    with torch.no_grad(), internals.without_transforms(), internals.without_dispatch():
         yield

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
+from nonlin.internals import bump_version
 from nonlin.kernels.launcher import kernel_into
 from nonlin.kernels.operands import Numbers, Tensors, joined, split
 from nonlin.kernels.outputs import dense_strides
 from nonlin.kernels.promotion import result_dtype
 from nonlin.ops.calls import Call, Nonlin
-from nonlin.ops.guard import count_change, direct_apply, is_surely_writable, records, version
+from nonlin.ops.guard import direct_apply, is_surely_writable, records, version
 from nonlin.ops.shortcuts import finished
 
 
@@ -37,7 +38,7 @@ class InPlace(Call):
             before = x.clone() if self.reads == "input" else x
             return _record((self, numbers, before), *tensors)
         self.kernel((*tensors, x), numbers)
-        count_change((x,))
+        bump_version((x,))
         return x
 
     def _elsewhere(self, *values: Any) -> Tensor:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from nonlin.formula import Formula
+from nonlin.internals import raw_view
 from nonlin.kernels.launcher import Plan, kernel_into, plan_for
 from nonlin.kernels.operands import Numbers, Tensors, joined
 from nonlin.kernels.outputs import Output
 from nonlin.ops.calls import Call, Gradients, Reads
 from nonlin.ops.elementwise import Pointwise, prepare_pointwise
-from nonlin.ops.guard import raw_view, uses_kernel
+from nonlin.ops.guard import uses_kernel
 from nonlin.ops.observing import OBSERVERS, is_observed, show
 from nonlin.ops.shortcuts import Ready, finished
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from nonlin import internals
 from nonlin.kernels.operands import split
 from nonlin.ops import guard
 from nonlin.ops.calls import work_of
@@ -98,7 +99,7 @@ def _pack(since: int, outer: guard.Hooks | None, tensor: Tensor) -> _Saved:
             source.users += 1
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
             return _Saved(lambda: source.get().as_strided(*geometry), source.kernels)
-    if (node := tensor.grad_fn) and guard.age_of(node) == guard.next_sequence_nr() - 1:
+    if (node := tensor.grad_fn) and guard.age_of(node) == internals.next_sequence_nr() - 1:
         tensor = tensor.detach()  # An output would keep its own node alive.
     saved = _held(tensor) if outer is None else _Saved(partial(outer[1], outer[0](tensor)))
     if _is_vector(tensor):

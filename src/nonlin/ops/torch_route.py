@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
+from nonlin import internals
 from nonlin.formula import Formula
 from nonlin.kernels.plain import constant_to_compiler, evaluate, only_selects
 from nonlin.kernels.promotion import result_dtype
@@ -50,7 +51,7 @@ def _differentiable(key: str, dtype: torch.dtype, values: Sequence[Any]) -> Tens
     )
     if is_compiling():
         return _Symbolic.apply(key, dtype, *values) if records else evaluate(key, values, dtype)
-    is_watched = records or guard.transforms_are_active() or guard.forward_mode_is_active()
+    is_watched = records or internals.transforms_are_active() or guard.forward_mode_is_active()
     if not is_watched or guard.refuses_functions():
         return evaluate(key, values, dtype)
     return _SymbolicBothWays.apply(key, dtype, *values)

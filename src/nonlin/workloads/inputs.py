@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nonlin.activations.signature import signature_of
+from nonlin.internals import tree_leaves, tree_map_only
 
 _SAMPLES_IN_A_SECOND = 16_000
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,47 @@ from torch import nn
 from nonlin.workloads.heads import HEADS, head_of
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+SAFE_DEFAULTS = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
+# With any other value of these fields, transformers may fetch a kernel's code from the hub.
+_BUILT_IN = {
+    "attn_implementation": (None, "eager", "sdpa", "flex_attention"),
+    "experts_implementation": (None, "eager", "grouped_mm", "batched_mm"),
+}
 
 
-def _plain_load(model_class: Any, source: str, **kwargs: Any) -> Any:
-    return model_class.from_pretrained(source, **kwargs)
+def config_tree(config: Any) -> Iterator[Any]:
+    """A config and those inside it."""
+    from transformers import PreTrainedConfig
+
+    yield config
+    for value in vars(config).values():
+        if isinstance(value, PreTrainedConfig):
+            yield from config_tree(value)
 
 
-_from_pretrained: Callable[..., Any] = _plain_load
+def without_hub_kernels(config: Any) -> dict[str, None]:
+    """The arguments of `from_pretrained` that undo a config's choice of such a kernel."""
+    return {
+        name: None
+        for name, allowed in _BUILT_IN.items()
+        if any(getattr(each, f"_{name}", None) not in allowed for each in config_tree(config))
+    }
+
+
+def load_unconverted(model_class: Any, source: Any, **kwargs: Any) -> Any:
+    """For a repository without safetensors, transformers would ask a service to convert it, and
+    load a revision that its owner has not merged."""
+    before = os.environ.get(_NO_CONVERSION)
+    os.environ[_NO_CONVERSION] = "1"
+    try:
+        return model_class.from_pretrained(source, **kwargs)
+    finally:
+        os.environ.pop(_NO_CONVERSION, None)
+        os.environ.update({} if before is None else {_NO_CONVERSION: before})
+
+
+_from_pretrained: Callable[..., Any] = load_unconverted
 
 
 def load_with(loader: Callable[..., Any]) -> None:
@@ -80,9 +115,8 @@ def _load_weights(
             source,
             config=config,
             dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
             output_loading_info=True,
+            **SAFE_DEFAULTS | without_hub_kernels(config),
         )
     return model, sorted(info["missing_keys"])
 

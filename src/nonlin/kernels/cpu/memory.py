@@ -9,19 +9,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nonlin.internals import data_address, empty_strided_cpu
 from nonlin.kernels.layout import Strides
 
 _HUGE_PAGE = 2**21
 _WORTH_HUGE_PAGES = 2 * _HUGE_PAGE
 
-# What inductor's code calls. It takes half the time of torch.empty_like.
-_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-
 
 def allocator(
     shape: tuple[int, ...], strides: Strides, dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
-    allocate = functools.partial(_empty_strided, shape, strides, dtype)
+    allocate = functools.partial(empty_strided_cpu, shape, strides, dtype)
     if math.prod(shape) * dtype.itemsize < _WORTH_HUGE_PAGES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return allocate
     return lambda: _on_huge_pages(allocate())
@@ -29,7 +27,7 @@ def allocator(
 
 def address_to_read(tensor: Tensor) -> int:
     """`data_ptr` would copy a tensor that is copy-on-write. Freed memory has the address 0."""
-    start = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    start = data_address(tensor)
     return start and start + tensor.storage_offset() * tensor.itemsize
 
 

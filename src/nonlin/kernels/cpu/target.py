@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,12 +30,23 @@ class Target:
 
 @functools.cache
 def host() -> Target | None:
-    """This machine, or None if it lacks the instructions that kernels rest on.
+    """This machine, or None if it lacks the instructions of a kernel, or may not load one.
 
     The vectors are no wider than torch's, so ATEN_CPU_CAPABILITY=avx2 holds for both.
     """
     import llvmlite.binding as llvm
 
+    try:
+        llvm.check_jit_execution()
+        parallel_for_address()
+    except (OSError, AttributeError) as error:
+        warnings.warn(
+            "nonlin uses torch's own operations on the CPU, because it cannot load a kernel: "
+            f"{error} Set NONLIN_KERNELS=0 to choose that and silence this warning.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith(("aarch64", "arm64")):
         return Target(triple, cpu, "+neon", 4)

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from nonlin.internals import onednn_linear
 from nonlin.kernels.cpu import binding
 from nonlin.kernels.cpu.memory import address_to_read
 
@@ -42,12 +43,14 @@ def _may_round_to_bfloat16() -> bool:
 
 
 def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    return torch.backends.mkldnn.is_available() and bool(
+        torch.backends.mkldnn.enabled and onednn_linear()
+    )
 
 
 def with_onednn(out: Tensor, addend: Tensor | None, a: Tensor, b: Tensor) -> None:
     bias = None if addend is out or addend is None else addend.detach().contiguous()
-    product = torch.ops.mkldnn._linear_pointwise(_dense(a), _dense(b).T, bias, "none", [], "")
+    product = onednn_linear()(_dense(a), _dense(b).T, bias, "none", [], "")
     if addend is out:
         out += product
     else:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from nonlin.models import internals
+from nonlin.models import patches
 from nonlin.models.compiled import head, projections
 
 type Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
@@ -26,4 +26,4 @@ def rewrite_current_graph(follow: Callable[..., Any]) -> None:
             return compiled
         return lambda *args: follow(split.module.forward, *split.arguments(args, compiled(*args)))
 
-    internals.wrap_current_backend(compile_rewritten)
+    patches.wrap_current_backend(compile_rewritten)

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
-from nonlin.models import internals, logits, thresholds
+from nonlin import internals
+from nonlin.models import logits, thresholds
 from nonlin.models.compiled.nodes import function_of, linear_of, shape_of, tensor_of
 from nonlin.models.operators import CASTS, POINTWISE
 from nonlin.models.views import VIEWS

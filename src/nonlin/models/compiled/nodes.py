@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from nonlin.models import internals
+from nonlin.models import patches
 
 
 class Linear(NamedTuple):
@@ -30,13 +30,13 @@ def function_of(node: Node) -> Any:
 def tensor_of(node: object) -> Tensor | None:
     """A tensor without data that is like the node's result, if that is an ordinary tensor."""
     value = node.meta.get("example_value") if isinstance(node, Node) else None
-    return value if internals.is_fake(value) and value.layout == torch.strided else None
+    return value if patches.is_fake(value) and value.layout == torch.strided else None
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
     """In the call that is being compiled. A length that depends on data counts as zero."""
     tensor = tensor_of(node)
-    return () if tensor is None else tuple(map(internals.size_hint, tensor.shape))
+    return () if tensor is None else tuple(map(patches.size_hint, tensor.shape))
 
 
 def linear_of(node: Node) -> Linear | None:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nonlin import internals
 from nonlin.activations.random import dropouts
 from nonlin.models.deferred import Expr
 from nonlin.models.rules import (
@@ -44,7 +45,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.addmm: projection.replace_addmm,
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), projection.replace_matmul),
     Tensor.__getitem__: experts.getitem,
-    torch._grouped_mm: experts.grouped_mm,
+    internals.grouped_mm: experts.grouped_mm,
     F.batch_norm: channel_norms.batch_norm,
     F.group_norm: channel_norms.group_norm,
     F.layer_norm: norm.replace,

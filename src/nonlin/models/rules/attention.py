@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nonlin import internals
 from nonlin.activations.random import dropout
 from nonlin.models import thresholds
 from nonlin.models.deferred import computed
@@ -55,8 +56,7 @@ def _attention(
     if attn_mask is not None:
         is_boolean = attn_mask.dtype == torch.bool
         scores += torch.where(attn_mask, 0.0, -torch.inf) if is_boolean else attn_mask
-    # Unlike softmax, it gives zeros for a row that is masked out entirely.
-    weights = torch.ops.aten._safe_softmax(scores, -1)
+    weights = internals.safe_softmax(scores, -1)
     del scores
     return dropout(weights, dropout_p) @ value
 

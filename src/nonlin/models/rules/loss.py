@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nonlin import internals
 from nonlin.activations.losses import are_served, loss_dtype
 from nonlin.formula import Formula
-from nonlin.models import internals, logits, thresholds
+from nonlin.models import logits, patches, thresholds
 from nonlin.models.deferred import Deferred, Expr, is_pending
 from nonlin.models.history import Call, History, Shell
 from nonlin.models.pattern import Pattern
@@ -125,7 +126,7 @@ class ThroughLogits(torch.autograd.Function):
         shells, history, needed = ctx.shells, ctx.history, ctx.needs_input_grad[2:]
         if not internals.keeps_graph():  # A loss that is kept must not keep a weight's snapshot.
             ctx.shells, ctx.history = [], None
-        if any(type(each()) is Tensor and internals.has_hooks(each()) for each in ctx.views):
+        if any(type(each()) is Tensor and patches.has_hooks(each()) for each in ctx.views):
             raise RuntimeError(
                 "A fused loss was computed without this view of the logits, so it gets no gradient."
                 " Add the hook before the loss, or to the logits that the model returns."

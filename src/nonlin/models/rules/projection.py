@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nonlin import internals
 from nonlin.formula import Formula
 from nonlin.formula.formula import UP, X
 from nonlin.models.deferred import Expr, computed, identity, is_pending, kind_of
@@ -38,7 +39,7 @@ def fuse(expr: Expr) -> Tensor | None:
     with expr.owner.saving(list(linear.tensors_of(block))):
         result = linear.evaluate(block)
     shape = expr.meta.result.shape
-    return result if result.shape == shape else torch.ops.aten._unsafe_view(result, shape)
+    return result if result.shape == shape else internals.unsafe_view(result, shape)
 
 
 def is_waiting_in(expr: Expr) -> bool:

@@ -1,4 +1,4 @@
-"""The private names of torch's that following a forward pass needs."""
+"""Wrapping and stepping around the parts of torch that no public hook reaches."""
 
 import functools
 import sys
@@ -9,49 +9,20 @@ from types import MethodType
 from typing import Any, TypeGuard
 
 import torch
-from torch import _C, Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._subclasses import FakeTensor
-from torch.autograd.function import FunctionMeta, _SingleLevelFunction
+from torch import Tensor
+from torch.autograd.function import FunctionMeta
 from torch.utils import checkpoint
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
 
+from nonlin import internals
 from nonlin.ops import guard
 
-_eval_frame: Any = _C._dynamo.eval_frame
-_autograd: Any = _C._autograd
-
-# Not None while a function that `torch.compile` has wrapped is running.
-compile_callback = _eval_frame.get_eval_frame_callback
-is_any_autocast_enabled = _C._is_any_autocast_enabled
-allows_saved_tensor_hooks = _autograd._saved_tensors_hooks_is_enabled
-without_torch_function = _C.DisableTorchFunction
-with_torch_function = _C._EnableTorchFunction
-without_subclasses = _C.DisableTorchFunctionSubclass
-# Takes a class, a shape, strides, a dtype and a device, and allocates no memory.
-wrapper_tensor = Tensor._make_wrapper_subclass
-# Each of two Python objects gets the other's data and autograd history.
-swap_contents = _C._swap_tensor_impl
-# A copy that shares the tensor's memory until either is written.
-lazy_clone = Tensor._lazy_clone
-# Whether the running backward pass has `retain_graph`.
-keeps_graph = _autograd._get_current_graph_task_keep_graph
-# False in a backward pass that is given its inputs, as that of `torch.autograd.grad` is.
-is_full_backward = torch.autograd._is_checkpoint_valid
-# Makes C++ code that asks for a tensor's address raise.
-forbid_address = _C._set_throw_on_mutable_data_ptr
-is_jit_tracing = _C._is_tracing
-# The calls by which a compiled graph changes these settings.
-set_grad_enabled = _C._set_grad_enabled
-enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
 # Otherwise it is a Python method, which ends in a call of `super().apply`.
 _APPLY_IS_BUILTIN = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
 
 def has_one_user(storage: torch.UntypedStorage) -> bool:
     """Whether only one tensor has it. The Python object counts too."""
-    return _C._storage_Use_Count(storage._cdata) <= 2
+    return internals.storage_use_count(storage._cdata) <= 2
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -60,18 +31,19 @@ def has_hooks(tensor: Tensor) -> bool:
 
 def is_inside_function() -> bool:
     """Whether this is the forward of an `autograd.Function`, such as a reentrant checkpoint."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (internals.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def never_compiled[Function: Callable[..., Any]](
     with_callees: bool,
 ) -> Callable[[Function], Function]:
     """A decorator: `torch.compile` starts no graph in this function."""
-    skip, usual = _eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT
-    strategy = _eval_frame._FrameExecStrategy(skip, skip if with_callees else usual)
 
     def mark(function: Function) -> Function:
-        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        if internals.KERNELS_ARE_ENABLED:
+            skip, usual = internals.FrameAction.SKIP, internals.FrameAction.DEFAULT
+            strategy = internals.FrameStrategy(skip, skip if with_callees else usual)
+            internals.set_code_strategy(function.__code__, strategy)
         return function
 
     return mark
@@ -79,13 +51,13 @@ def never_compiled[Function: Callable[..., Any]](
 
 def replace_mode(old: object, new: object) -> None:
     """Either may be None. `new` sees a call last, after the user's modes have had their say."""
-    count = _C._len_torch_function_stack()
-    modes = [_C._pop_torch_function_stack() for _ in range(count)][::-1]
+    count = internals.function_mode_count()
+    modes = [internals.pop_function_mode() for _ in range(count)][::-1]
     modes = [mode for mode in modes if mode is not old]
     if new is not None:  # torch.device insists on the bottom of the stack.
-        modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes[:1]), new)
+        modes.insert(sum(isinstance(mode, internals.DeviceContext) for mode in modes[:1]), new)
     for mode in modes:
-        _C._push_on_torch_function_stack(mode)
+        internals.push_function_mode(mode)
 
 
 def intercept_functions(intercept: Callable[..., Any]) -> None:
@@ -95,7 +67,7 @@ def intercept_functions(intercept: Callable[..., Any]) -> None:
         return intercept(MethodType(_apply_in_cpp, cls), args, kwargs)
 
     never_compiled(with_callees=False)(apply)
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    internals.SingleLevelFunction.apply = classmethod(apply)
     if _APPLY_IS_BUILTIN:
         torch.autograd.Function.apply = classmethod(apply)
 
@@ -142,7 +114,7 @@ def intercept_bound_functions(before: Callable[[], None], around: Callable[..., 
 
 @never_compiled(with_callees=False)
 def _apply_in_cpp(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+    return super(internals.SingleLevelFunction, cls).apply(*args, **kwargs)
 
 
 def before_unseen_calls(callback: Callable[[], None]) -> None:
@@ -159,29 +131,27 @@ def before_unseen_calls(callback: Callable[[], None]) -> None:
             setattr(place, name, never_compiled(with_callees=False)(after_callback))
 
     wrap(checkpoint, "_make_saved_tensor")
-    wrap(_C.ScriptFunction, "__call__")
-    wrap(_C.ScriptMethod, "__call__")
+    wrap(torch.ScriptFunction, "__call__")
+    wrap(torch.ScriptMethod, "__call__")
 
 
 def before_compiled_code(callback: Callable[[], None]) -> None:
     """Call this whenever a function that `torch.compile` has wrapped is entered."""
-    from torch._dynamo import eval_frame
-
-    choose = eval_frame._callback_from_stance
+    if (choose := internals.optional(internals.CHOOSE_COMPILER)) is None:
+        return
 
     def after_callback(compiler: Any) -> Any:
         if compiler is not None:
             callback()
         return choose(compiler)
 
-    vars(eval_frame)["_callback_from_stance"] = never_compiled(with_callees=True)(after_callback)
+    choose.__globals__[choose.__name__] = never_compiled(with_callees=True)(after_callback)
 
 
 def wrap_current_backend(wrapper: Callable[..., Any]) -> None:
     """The graph that Dynamo is tracing goes to `wrapper(backend, graph, inputs)`, once."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    output: Any = InstructionTranslator.current_tx().output
+    if (output := internals.current_compiler_output()) is None:
+        return
     backend = output.compiler_fn
     # An exported or precompiled graph has to stand alone.
     if not (output.export or output.package or hasattr(backend, "is_nonlins")):
@@ -190,13 +160,13 @@ def wrap_current_backend(wrapper: Callable[..., Any]) -> None:
 
 
 def forget_compiled_graphs() -> None:
-    if dynamo := sys.modules.get("torch._dynamo"):
-        dynamo.reset_code_caches()
+    if internals.is_compiler_loaded() and (reset := internals.optional(internals.RESET_GRAPHS)):
+        reset()
 
 
 def is_fake(value: object) -> TypeGuard[Tensor]:
     """Whether it stands for a plain tensor in a trace, and not for a subclass or a transform's."""
-    return type(value) is FakeTensor
+    return type(value) is internals.FakeTensor
 
 
 def size_hint(length: int | torch.SymInt) -> int:
@@ -209,20 +179,20 @@ def only_saved_tensor_hooks(hooks: guard.Hooks | None) -> Iterator[None]:
     hidden = []
     while top := guard.saved_tensor_hooks():
         hidden.append(top)
-        _autograd._pop_saved_tensors_default_hooks()
+        internals.pop_saved_tensor_hooks()
     if hooks:
-        _autograd._push_saved_tensors_default_hooks(*hooks)
+        internals.push_saved_tensor_hooks(*hooks)
     try:
         yield
     finally:
         if hooks:
-            _autograd._pop_saved_tensors_default_hooks()
+            internals.pop_saved_tensor_hooks()
         for each in reversed(hidden):
-            _autograd._push_saved_tensors_default_hooks(*each)
+            internals.push_saved_tensor_hooks(*each)
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
     """No dispatch mode or `torch.func` transform sees the body."""
-    with _disable_current_modes(), temporarily_clear_interpreter_stack():
+    with internals.without_dispatch_modes(), internals.without_transform_stack():
         yield
