@@ -5,16 +5,25 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+PYTEST := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 REQUIREMENTS := pyproject.toml constraints.txt
 
-.PHONY: run test lint bench gpu
+.PHONY: run test test-oldest test-newest lint bench gpu
 
 run: .venv/installed-run
 	$(BIN)/nonlin accelerate "$(MODEL)" $(ARGS)
 
 # One thread for each worker, or they spin against each other. Tests of threading set their own.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST) $(ARGS)
+
+# Each has an environment of its own, made anew, so that pip picks the libraries that suit its torch.
+test-oldest: TORCH := torch==2.11.*
+test-newest: TORCH := torch
+test-oldest test-newest: | $(BIN)/python
+	$(BIN)/python -m venv --clear .venv/$@
+	.venv/$@/bin/python -m pip install "$(TORCH)" --editable ".[dev]"
+	OMP_NUM_THREADS=1 .venv/$@/bin/pytest $(PYTEST) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -37,7 +37,7 @@ def pytest_configure(config):
         config.add_cleanup(stack.close)
         torch.set_default_device("cpu")
     elif device != "cpu":
-        # Otherwise everything would pass on the torch route.
+        # Otherwise everything would pass on the fallback.
         if not uses_kernel(torch.ones(1, device=device)):
             raise pytest.UsageError(f"nonlin has no kernels on {device}.")
         torch.set_default_device(device)

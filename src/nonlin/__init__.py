@@ -58,6 +58,8 @@ if TYPE_CHECKING:
     from nonlin.models.swap import swap  # The module of that name confuses mypy.
     from nonlin.studies import compare, search
 
+__version__ = "0.1.0"
+
 # The tools for whole models are loaded at first use, which keeps `import nonlin` quick.
 _TOOLS = {
     **dict.fromkeys(("accelerate", "from_pretrained", "restore", "swap"), "models"),
@@ -67,12 +69,16 @@ _TOOLS = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load_tool(name: str) -> Any:
     if name in _TOOLS.values():
         return importlib.import_module(f"nonlin.{name}")
     if name not in _TOOLS:
         raise AttributeError(f"module 'nonlin' has no attribute {name!r}")
     return getattr(importlib.import_module(f"nonlin.{_TOOLS[name]}"), name)
+
+
+if not TYPE_CHECKING:  # A type checker would then accept any name.
+    __getattr__ = _load_tool
 
 
 def __dir__() -> list[str]:

@@ -75,10 +75,12 @@ def test_backward_regenerates_the_mask_for_a_gradient_of_any_layout(view, inplac
     x = view(torch.rand(6, 50, 70) + 1).requires_grad_()
     y = nonlin.dropout(x.clone(), 0.3, inplace=inplace)
     assert y.stride() == x.clone().stride()
-    incoming = torch.rand(x.shape[::-1]).permute(2, 1, 0)
+    grad_output = torch.rand(x.shape[::-1]).permute(2, 1, 0)
     for create_graph in (False, True):
-        (found,) = torch.autograd.grad(y, x, incoming, retain_graph=True, create_graph=create_graph)
-        torch.testing.assert_close(found, incoming * y / x)
+        (found,) = torch.autograd.grad(
+            y, x, grad_output, retain_graph=True, create_graph=create_graph
+        )
+        torch.testing.assert_close(found, grad_output * y / x)
 
 
 def test_a_differentiable_backward_has_the_same_mask_in_16_bits():

@@ -50,7 +50,7 @@ def test_the_same_command_resumes_and_then_cleans_up(tmp_path, monkeypatch):
 
     def add_and_interrupt_once(store, runs, results):
         add(store, runs, results)
-        added.append(runs[0].contestant.name)
+        added.append(runs[0].candidate.name)
         if len(added) == 1:
             raise KeyboardInterrupt
 

@@ -153,9 +153,9 @@ def test_a_feed_forward_block_recomputes_its_hidden_tensor():
     block.down.register_forward_pre_hook(
         lambda _, inputs: hidden.append(inputs[0].detach().clone())
     )
-    incoming = torch.randn(50, 24)
-    block(x).backward(incoming)
-    torch.testing.assert_close(block.down.weight.grad, incoming.T @ hidden[0])
+    grad_output = torch.randn(50, 24)
+    block(x).backward(grad_output)
+    torch.testing.assert_close(block.down.weight.grad, grad_output.T @ hidden[0])
 
 
 @given(st.integers(1, 2**18), st.integers(1, 2**18), st.booleans(), st.booleans())

@@ -1,4 +1,4 @@
-"""Random formulas, shapes, strides and dtypes: a kernel agrees with the torch route."""
+"""Random formulas, shapes, strides and dtypes: a kernel agrees with the fallback."""
 
 import torch
 from hypothesis import given, settings
@@ -48,15 +48,17 @@ def test_values_and_gradients_agree(text, outer, tensors):
     leaves = [tensor.requires_grad_() for tensor in tensors]
     assert uses_kernel(*leaves) or not leaves[0].numel()
     value = activation(*leaves)
-    incoming = torch.randn(value.shape, generator=torch.Generator().manual_seed(0)).to(value.dtype)
-    found = value, *torch.autograd.grad(value, leaves, incoming)
+    grad_output = torch.randn(value.shape, generator=torch.Generator().manual_seed(0)).to(
+        value.dtype
+    )
+    found = value, *torch.autograd.grad(value, leaves, grad_output)
 
-    # The torch route, which vmap takes, runs on the same numbers in the same dtypes.
+    # The fallback, which vmap takes, runs on the same numbers in the same dtypes.
     def by_torch(*leaves):
         return torch.vmap(lambda _: activation(*leaves))(torch.zeros(1))[0]
 
     value = by_torch(*leaves)
-    expected = value, *torch.autograd.grad(value, leaves, incoming)
+    expected = value, *torch.autograd.grad(value, leaves, grad_output)
     for own, other in zip(found, expected, strict=True):
         terms = value.numel() / max(other.numel(), 1)
         rounding = 2 * torch.finfo(other.dtype).eps

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import nonlin
-from nonlin.ops.guard import is_watched
+from nonlin.ops.guard import has_hooks
 from nonlin.ops.observing import OBSERVERS
 
 pytestmark = pytest.mark.cpu_only
@@ -182,7 +182,7 @@ def state(model):
     generators = (torch.get_rng_state().tolist(), random.getstate(), str(np.random.get_state()))
     tensors = [(id(t), t._version, t.tolist()) for t in (*model.parameters(), *model.buffers())]
     gradients = [None if p.grad is None else p.grad.tolist() for p in model.parameters()]
-    modules = [(each.training, is_watched(each)) for each in model.modules()]
+    modules = [(each.training, has_hooks(each)) for each in model.modules()]
     modes = (torch._C._len_torch_function_stack(), len(OBSERVERS), torch.is_grad_enabled())
     return generators, tensors, gradients, modules, modes, model.calls
 

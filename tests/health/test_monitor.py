@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import nonlin
 from nonlin.health import HealthWarning
 from nonlin.measure.memory import allocated
-from nonlin.ops.guard import is_watched
+from nonlin.ops.guard import has_hooks
 from support.models import module_of, rows, stack
 
 pytestmark = pytest.mark.cpu_only
@@ -43,7 +43,7 @@ def test_training_is_the_same_to_the_bit():
             train(model, 5)
     assert all(map(torch.equal, watched.parameters(), plain.parameters()))
     assert (monitor.steps, monitor.report().verdict) == (5, "healthy")
-    assert not any(map(is_watched, watched.modules()))
+    assert not any(map(has_hooks, watched.modules()))
 
 
 def test_it_says_when_units_began_to_die():
@@ -91,7 +91,7 @@ def test_an_exception_or_a_skipped_backward_does_no_harm():
     with nonlin.monitor(model, every=1) as monitor:
         with pytest.raises(RuntimeError):
             model(torch.randn(64, 9))
-        assert not torch._C._len_torch_function_stack() and not is_watched(model[1])
+        assert not torch._C._len_torch_function_stack() and not has_hooks(model[1])
         model(torch.randn(64, 8))
         train(model, 1)
     assert monitor.report().layers[0].gradient_norm > 0

@@ -40,10 +40,10 @@ def main():
     memories, count = [fenced() for _ in range(3)], 0
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     for dtype, at_end, (shape, strides, own) in itertools.product(dtypes, (False, True), layouts()):
-        x, incoming = (against(each, dtype, shape, strides, at_end) for each in memories[:2])
+        x, grad_output = (against(each, dtype, shape, strides, at_end) for each in memories[:2])
         a = against(memories[2], dtype, own, (1,) * len(own), at_end)
         leaves = [x.detach().requires_grad_(), a.detach().requires_grad_()]
-        slope, _ = torch.autograd.grad(activation(*leaves), leaves, incoming)
+        slope, _ = torch.autograd.grad(activation(*leaves), leaves, grad_output)
         assert slope.eq(16).all()
         assert activation(x, 2.0, inplace=True).eq(8).all()
         count += 1

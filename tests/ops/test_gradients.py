@@ -36,12 +36,14 @@ def test_odd_incoming_gradients(loss, x):
 def test_backward_writes_into_nothing_it_was_given(name, x):
     shared = x.exp() - 1
     y = nonlin.get(name)(shared)
-    incoming = torch.linspace(1, 2, 96)
-    before = [tensor.clone() for tensor in (shared, y, incoming)]
-    expected = torch.autograd.grad(getattr(F, name)(x.exp() - 1), x, incoming)
+    grad_output = torch.linspace(1, 2, 96)
+    before = [tensor.clone() for tensor in (shared, y, grad_output)]
+    expected = torch.autograd.grad(getattr(F, name)(x.exp() - 1), x, grad_output)
     for _ in range(2):
-        torch.testing.assert_close(torch.autograd.grad(y, x, incoming, retain_graph=True), expected)
-    assert all(map(torch.equal, (shared, y, incoming), before))
+        torch.testing.assert_close(
+            torch.autograd.grad(y, x, grad_output, retain_graph=True), expected
+        )
+    assert all(map(torch.equal, (shared, y, grad_output), before))
 
 
 def test_one_tensor_as_input_and_parameter(x):
@@ -59,7 +61,7 @@ def test_a_saved_input_that_was_changed_is_noticed(x):
 
 @every_case
 def test_double_backward(case, x):
-    # The square makes the incoming gradient depend on x as well.
+    # The square makes `grad_output` depend on x as well.
     (slope,) = torch.autograd.grad(case(x).square().sum() / 2, x, create_graph=True)
     (curvature,) = torch.autograd.grad(slope.sum(), x)
     value, first, second = case.exact(x)

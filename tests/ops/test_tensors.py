@@ -50,9 +50,9 @@ def test_views_and_broadcast_parameters_agree_with_torch(data):
     torch.manual_seed(0)
     x = torch.randn(shape)[steps].permute(order).requires_grad_()
     beta = torch.rand([data.draw(st.sampled_from([1, size])) for size in x.shape]).requires_grad_()
-    incoming = torch.randn(x.shape)
+    grad_output = torch.randn(x.shape)
     found, expected = (
-        (y, *torch.autograd.grad(y, (x, beta), incoming))
+        (y, *torch.autograd.grad(y, (x, beta), grad_output))
         for y in (nonlin.swish(x, beta), PLAIN_FORMULAS["swish"](x, beta))
     )
     torch.testing.assert_close(found, expected)

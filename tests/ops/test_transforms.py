@@ -126,7 +126,7 @@ def test_a_tracer_records_every_function(trace):
 def test_make_fx_records_the_backward_of_an_earlier_forward():
     x = X.clone().requires_grad_()
     y = nonlin.silu(x)
-    traced = make_fx(lambda incoming: torch.autograd.grad(y, x, incoming)[0])(EXAMPLE)
+    traced = make_fx(lambda grad_output: torch.autograd.grad(y, x, grad_output)[0])(EXAMPLE)
     torch.testing.assert_close(traced(X), X * gradient(F.silu, X))
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 
 import nonlin
-from nonlin.studies.contestant import contestants
+from nonlin.studies.candidate import as_candidates
 from nonlin.studies.screening import Screen
 from nonlin.studies.space import chosen, single_units
 from nonlin.studies.store import Store
@@ -68,7 +68,7 @@ def test_any_formula_is_dropped_or_trainable(random, units):
     ],
 )
 def test_screening_gives_the_reason(text, reason):
-    screen = Screen(contestants(["relu", "silu"]))
+    screen = Screen(as_candidates(["relu", "silu"]))
     assert (screen.admit(text) is None) == bool(reason)
     assert list(+screen.dropped) == [reason] * bool(reason)
 
@@ -100,7 +100,7 @@ def test_it_finds_a_periodic_activation_where_one_is_needed(trained):
         [run for run in trained if run.tested == tested] for tested in (False, True)
     )
     assert not {run.seed for run in searched} & {run.seed for run in judged}
-    stages = [{run.contestant.name for run in trained if run.share == s} for s in (0.2, 0.5, 1)]
+    stages = [{run.candidate.name for run in trained if run.share == s} for s in (0.2, 0.5, 1)]
     assert list(map(len, stages)) == [20, 6, 3 + 3]
 
 
@@ -144,7 +144,7 @@ def test_a_sampled_search_resumes(is_shared, tmp_path, trained, monkeypatch):
         patch.setattr(Store, "add", add_and_interrupt)
         search(store=tmp_path / "runs.db")
     report = search(store=tmp_path / "runs.db")
-    heats = [run.contestant.name for run in trained if run.share == 0.2]
+    heats = [run.candidate.name for run in trained if run.share == 0.2]
     assert heats == list(report.candidates)
     assert len(heats) == 4
     assert scores(search()) == scores(report)

@@ -69,7 +69,7 @@ def test_a_study_grows_and_tells_a_namesake_apart(tmp_path, trained):
     compare(
         *blobs(), store=tmp_path / "runs.db", activations={"relu": "relu", "tanh": "gelu"}, seeds=3
     )
-    found = [(run.contestant.activation.name, run.seed) for run in trained]
+    found = [(run.candidate.activation.name, run.seed) for run in trained]
     assert found == [("relu", 2), ("gelu", 0), ("gelu", 1), ("gelu", 2)]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nonlin
-from nonlin.studies.contestant import contestant
+from nonlin.studies.candidate import candidate
 from nonlin.studies.tasks import make_task
 from nonlin.studies.transformer import Transformer
 
@@ -32,7 +32,7 @@ def test_it_learns_what_can_be_learned_and_no_more(tmp_path):
 
 def test_plain_and_gated_models_share_all_other_weights():
     plain, gated = (
-        Transformer(contestant(n), 1, 9, 16, 2, 8).state_dict() for n in ("relu", "geglu")
+        Transformer(candidate(n), 1, 9, 16, 2, 8).state_dict() for n in ("relu", "geglu")
     )
     shared = [name for name in plain if "feed_forward" not in name]
     assert len(shared) > 10

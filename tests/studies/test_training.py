@@ -13,9 +13,9 @@ from torch import nn
 import nonlin
 from nonlin.bench.studies import plain_loop
 from nonlin.studies import adam
-from nonlin.studies.contestant import contestant, contestants
+from nonlin.studies.candidate import as_candidates, candidate
 from nonlin.studies.dataset import make_dataset
-from nonlin.studies.stack import Shape, initial_weights
+from nonlin.studies.stack import LayerSizes, initial_weights
 from nonlin.studies.table_task import TableTask, _balanced
 from nonlin.studies.task import Run, block_scores
 from support.studies import QUICK, blobs
@@ -39,17 +39,17 @@ class SwiGLU(nn.Module):
 )
 def test_a_stack_gives_the_results_of_a_plain_torch_loop(peers, hidden):
     task = TableTask(make_dataset(*load_digits(return_X_y=True)), hidden, steps=40)
-    entered = contestants(list(peers))
+    entered = as_candidates(list(peers))
     runs = [Run(each, seed, lr) for each in entered for seed, lr in [(0, 0.01), (3, 0.002)]]
     for run, result in zip(runs, task.train(runs), strict=True):
-        curve, accuracy = plain_loop(task, run, peers[run.contestant.name]())
+        curve, accuracy = plain_loop(task, run, peers[run.candidate.name]())
         assert [loss for _, loss in result.curve] == pytest.approx(curve, rel=1e-4)
         assert np.mean(result.test) == pytest.approx(accuracy, abs=1e-12)
 
 
 def test_a_brief_heat_compiles_nothing_and_scores_as_its_kernels_do():
     task = TableTask(make_dataset(*blobs()), 8, steps=30, metric="log_loss")
-    who = contestant("learned b = 0.7; sigmoid(b * x) * atan(x)")
+    who = candidate("learned b = 0.7; sigmoid(b * x) * atan(x)")
     (heat,) = task.train([Run(who, 0, 0.03, tested=False)])
     assert not who.activation.formula.plans
     (final,) = task.train([Run(who, 0, 0.03)])
@@ -80,13 +80,13 @@ def test_a_gated_network_has_the_parameters_of_a_plain_one(inputs, hidden):
     def counted(shape):
         return sum(nn.Linear(c, r, device="meta").weight.numel() + r for r, c in shape.matrices)
 
-    plain = Shape(inputs, tuple(hidden), 3)
+    plain = LayerSizes(inputs, tuple(hidden), 3)
     assert counted(plain.as_gated()) == pytest.approx(counted(plain), rel=0.02)
 
 
 def test_activations_share_a_seeds_draws_and_get_their_own_gains():
-    shape = Shape(10, (300, 300), 2)
-    relu, tanh = (initial_weights(shape, Run(contestant(n), 7, 0.1)) for n in ("relu", "tanh"))
+    shape = LayerSizes(10, (300, 300), 2)
+    relu, tanh = (initial_weights(shape, Run(candidate(n), 7, 0.1)) for n in ("relu", "tanh"))
     assert torch.equal(relu[0], tanh[0])
     torch.testing.assert_close(relu[1] / 1.41421, tanh[1] / 1.59254, rtol=1e-5, atol=0)
     assert relu[1].std() == pytest.approx((2 / 300) ** 0.5, rel=0.01)

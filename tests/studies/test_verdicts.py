@@ -15,7 +15,7 @@ from torch import nn
 
 import nonlin
 from nonlin.studies.intervals import difference, interval
-from nonlin.studies.standing import standings
+from nonlin.studies.rate_sweep import sweeps
 from nonlin.studies.task import Result
 from support.studies import QUICK, blobs
 
@@ -83,7 +83,7 @@ def test_identical_activations_make_a_winner_in_under_5_per_cent_of_studies(by_r
             for mean, row in zip(by_rate, tests.tolist(), strict=True)
         ]
 
-    studies = [standings({"a": runs(), "b": runs()}, 1) for _ in range(800)]
+    studies = [sweeps({"a": runs(), "b": runs()}, 1) for _ in range(800)]
     assert np.mean([difference(*ranked, 0.05).low > 0 for ranked in studies]) <= 0.05
 
 

@@ -10,8 +10,8 @@ def derivatives(function, inputs, twice):
     """The value, the gradients and, if `twice`, the gradients of a sum over those."""
     inputs = [each.detach().requires_grad_() for each in inputs]
     y = function(*inputs)
-    incoming = (torch.arange(y.numel(), device=y.device) % 7 - 2.5).view(y.shape).to(y.dtype)
-    found = [y, *torch.autograd.grad(y, inputs, incoming, retain_graph=twice)]
+    grad_output = (torch.arange(y.numel(), device=y.device) % 7 - 2.5).view(y.shape).to(y.dtype)
+    found = [y, *torch.autograd.grad(y, inputs, grad_output, retain_graph=twice)]
     if twice:
         first = torch.autograd.grad(y.square().sum(), inputs, create_graph=True)
         total = sum(each.sum() for each in first)

@@ -29,7 +29,7 @@ def value_and_gradients(function, *tensors):
 def assert_like_torch(function, *parameters, activation=None, dtypes=(torch.float64,)):
     """As an activation, `function` has the value and the finite gradients that it has in torch.
 
-    float64 takes the torch route, and float32 a kernel.
+    float64 takes the fallback, and float32 a kernel.
     """
     activation = activation or nonlin.activation(function)
     for dtype in dtypes:

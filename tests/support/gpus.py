@@ -23,7 +23,7 @@ from nonlin.formula import Formula
 from nonlin.kernels import cuda, launcher, outputs
 from nonlin.kernels.cuda import jit
 from nonlin.ops import noise
-from nonlin.ops.shortcuts import Shortcuts
+from nonlin.ops.dispatch_cache import DispatchCache
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -41,8 +41,8 @@ def forget_plans():
     for formula in list(Formula._interned.values()):
         formula.plans.clear()
         formula.cache.pop("triton", None)
-    for each in gc.get_referrers(Shortcuts):
-        if type(each) is Shortcuts:
+    for each in gc.get_referrers(DispatchCache):
+        if type(each) is DispatchCache:
             each._known.clear()
 
 

@@ -164,7 +164,7 @@ def _row(measurement: Measurement) -> list[str]:
 
 
 def check(activation: Activation, /, **values: Any) -> AccuracyReport:
-    """Measure the value and the derivative on the CPU, against the torch route in float64.
+    """Measure the value and the derivative on the CPU, against the fallback in float64.
 
     `values` are the activation's arguments, a single number for each parameter.
     """

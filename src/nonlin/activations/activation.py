@@ -21,12 +21,12 @@ from nonlin.formula.graph import substitute
 from nonlin.formula.traced import Traced
 from nonlin.formula.writing import write_number
 from nonlin.ops import uses_kernel
+from nonlin.ops.dispatch_cache import DispatchCache, finished
 from nonlin.ops.elementwise import prepare_pointwise
 from nonlin.ops.in_place import through_a_copy
 from nonlin.ops.observing import is_observed, show
 from nonlin.ops.packed import prepare_packed
 from nonlin.ops.row_formulas import prepare_row_formula
-from nonlin.ops.shortcuts import Shortcuts, finished
 
 if TYPE_CHECKING:
     from nonlin.activations.accuracy import AccuracyReport
@@ -51,11 +51,11 @@ class Activation[**P]:
         self._definition = definition
         self._arguments = Arguments(name, definition)
         # Each way in has a table of its own, since a shorter key is quicker to look up.
-        self._calls = Shortcuts(partial(self._prepare, None, False))
-        self._calls_in_place = Shortcuts(partial(self._prepare, None, True))
-        self._calls_along = Shortcuts(self._prepare)
-        self._bound_calls = Shortcuts(self._apply)
-        self._gated_calls = Shortcuts(self._prepare_gated)
+        self._calls = DispatchCache(partial(self._prepare, None, False))
+        self._calls_in_place = DispatchCache(partial(self._prepare, None, True))
+        self._calls_along = DispatchCache(self._prepare)
+        self._bound_calls = DispatchCache(self._apply)
+        self._gated_calls = DispatchCache(self._prepare_gated)
         self._usual_choice = tuple(choices[0] for choices in self.options.values())
         usual = definition.folded.get(self._usual_choice)
         # The formula of the input alone, with every default folded in, if all have one.
@@ -79,7 +79,7 @@ class Activation[**P]:
     def derivative[Array: (Tensor, np.ndarray)](
         self, input: Array, *args: P.args, **kwargs: P.kwargs
     ) -> Array:
-        """The slope at each element of the input, itself differentiable."""
+        """The derivative at each element of the input, itself differentiable."""
         self.require_pointwise("derivative")
         bound: Bound = self._bind(args, kwargs)
         call = (bound.forms.slope, None, bound.inplace, input, *bound.values)

@@ -21,7 +21,7 @@ def elu(x: Tensor, alpha: Value = 1.0) -> Tensor:
 
 @built_in()
 def selu(x: Tensor) -> Tensor:
-    """1.0507 · elu(x, 1.6733), which keeps mean 0 and variance 1. Klambauer and others (2017)."""
+    """1.0507 · elu(x, 1.6733), which keeps mean 0 and variance 1. Klambauer et al. (2017)."""
     return torch.where(x > 0, SELU_SCALE * x, SELU_SCALE * SELU_ALPHA * torch.expm1(x))
 
 

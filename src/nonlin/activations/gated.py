@@ -24,9 +24,9 @@ from nonlin.formula import Formula
 from nonlin.formula.formula import UP
 from nonlin.formula.graph import Node, is_nan, substitute, where
 from nonlin.ops import uses_kernel
+from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall
 from nonlin.ops.elementwise import prepare_pointwise
 from nonlin.ops.packed import Cut, prepare_packed
-from nonlin.ops.shortcuts import Ready, Shortcuts
 
 # Beyond this many pieces, torch's reduction is the better kernel.
 _MOST_FUSED_PIECES = 8
@@ -96,10 +96,10 @@ def clamped_swiglu(
     return _clamped_swiglu.call((gate, up, alpha, limit, layout, dim))
 
 
-@Shortcuts
+@DispatchCache
 def _clamped_swiglu(
     gate: Tensor, up: Tensor | None, alpha: Value, limit: Value, layout: Layout | None, dim: int
-) -> Tensor | Ready:
+) -> Tensor | PreparedCall:
     if not is_tensor_like(gate):
         raise TypeError(f"clamped_swiglu takes a tensor, but got {type(gate).__name__}.")
     parameters = [each if isinstance(each, Tensor) else float(each) for each in (alpha, limit)]
@@ -111,15 +111,15 @@ def _clamped_swiglu(
 
 @torch.fx.wrap
 def maxout(input: Tensor, pieces: int = 2, dim: int = -1) -> Tensor:
-    """The largest of each `pieces` neighbours along `dim`. Goodfellow and others (2013).
+    """The largest of each `pieces` neighbours along `dim`. Goodfellow et al. (2013).
 
     At a tie the first of them gets the gradient.
     """
     return _maxout.call((input, pieces, dim))
 
 
-@Shortcuts
-def _maxout(input: Tensor, pieces: int, dim: int) -> Tensor | Ready:
+@DispatchCache
+def _maxout(input: Tensor, pieces: int, dim: int) -> Tensor | PreparedCall:
     if not isinstance(pieces, int) or pieces < 1 or input.size(dim) % pieces:
         raise ValueError(
             f"maxout needs a whole number of groups, but got pieces={pieces!r} for "

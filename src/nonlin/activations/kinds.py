@@ -14,7 +14,7 @@ from nonlin.formula import Formula, FormulaError
 from nonlin.formula.traced import Traced
 from nonlin.kernels.plain import SIXTEEN_BIT
 from nonlin.ops import uses_kernel
-from nonlin.ops.shortcuts import Ready, finished
+from nonlin.ops.dispatch_cache import PreparedCall, finished
 
 # From here on an output is fresh memory, which a kernel fills in half the time on huge pages.
 _FRESH_ELEMENTS = 2**23
@@ -52,7 +52,9 @@ class ExactInTorch[**P](BuiltIn[P]):
             if not uses_kernel(input):
                 return function(input, *values)
             if input.requires_grad:
-                return Ready(lambda tensors, numbers: function(*tensors, *numbers), [input], values)
+                return PreparedCall(
+                    lambda tensors, numbers: function(*tensors, *numbers), [input], values
+                )
         return self._apply(forms.value, dim, inplace, input, *values)
 
 

@@ -13,14 +13,14 @@ from nonlin.formula.graph import Node, where
 from nonlin.formula.reductions import COUNT, row_max, row_mean, row_sum
 from nonlin.kernels.plain import SIXTEEN_BIT
 from nonlin.ops import uses_kernel
+from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, finished
 from nonlin.ops.dtypes import dtype_in_torch
 from nonlin.ops.rowwise import (
-    INCOMING,
+    GRAD_OUTPUT,
     RowOperation,
     by_autograd,
     prepare_rowwise,
 )
-from nonlin.ops.shortcuts import Ready, Shortcuts, finished
 
 _WEIGHT, _BIAS, _EPS = (Node("parameter", value=name) for name in ("weight", "bias", "eps"))
 
@@ -63,10 +63,10 @@ def rms_norm(
     return _rms_norms.call((input, _as_shape(normalized_shape), weight, eps, offset, round_first))
 
 
-@Shortcuts
+@DispatchCache
 def _layer_norms(
     input: Tensor, shape: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor | Ready:
+) -> Tensor | PreparedCall:
     values = _row_values(input, shape, weight, bias)
     if values is None:
         return _layer_norm_of(input, shape, weight, bias, eps)
@@ -75,7 +75,7 @@ def _layer_norms(
     return _shaped_like(input, prepare_rowwise(_layer_norm(), dtype, *values))
 
 
-@Shortcuts
+@DispatchCache
 def _rms_norms(
     input: Tensor,
     shape: tuple[int, ...],
@@ -83,7 +83,7 @@ def _rms_norms(
     eps: float | None,
     offset: float,
     round_first: bool,
-) -> Tensor | Ready:
+) -> Tensor | PreparedCall:
     offset = 0.0 if weight is None else float(offset)
     values = _row_values(input, shape, weight)
     if values is None:
@@ -118,7 +118,7 @@ def _row_values(
     return values[0] if values[0].stride(-1) == 1 else values[0].contiguous(), *values[1:]
 
 
-def _shaped_like(input: Tensor, ready: Ready) -> Tensor | Ready:
+def _shaped_like(input: Tensor, ready: PreparedCall) -> Tensor | PreparedCall:
     return ready if ready.tensors[0].ndim == input.ndim else finished(ready).view(input.shape)
 
 
@@ -161,7 +161,7 @@ def _tensor_or_none(value: Any) -> Tensor | None:
 
 @functools.cache
 def _layer_norm() -> RowOperation:
-    weighted = INCOMING * _WEIGHT
+    weighted = GRAD_OUTPUT * _WEIGHT
     mean, square = row_mean(X), row_mean(X * X)
     # One sweep serves, unless a large mean cancels in the variance or the squares overflow.
     is_hard = ~((2 * mean * mean <= square) & (square < _HUGE**2))
@@ -183,7 +183,7 @@ def _layer_norm() -> RowOperation:
     return RowOperation(
         variables=(X, _WEIGHT, _BIAS, _EPS),
         value=normal * _WEIGHT + _BIAS,
-        gradients=(of_input, INCOMING * normal, INCOMING),
+        gradients=(of_input, GRAD_OUTPUT * normal, GRAD_OUTPUT),
         reads="input",
         gradients_in_torch=by_autograd(_layer_norm_in_torch),
     )
@@ -205,12 +205,12 @@ def _rms_norm(
     scale, inverse = where(is_huge, _SHRINK, 1), 1 / Node("sqrt", square)
     normal, weight = X * scale * inverse, _WEIGHT + offset if offset else _WEIGHT
 
-    weighted = INCOMING * weight
+    weighted = GRAD_OUTPUT * weight
     along = where(is_huge, row_mean(weighted * shrunken, is_huge), row_mean(weighted * X)) * inverse
     operation = RowOperation(
         variables=(X, _WEIGHT, _EPS),
         value=rounded(normal) * weight,
-        gradients=((weighted - normal * along) * (inverse * scale), INCOMING * rounded(normal)),
+        gradients=((weighted - normal * along) * (inverse * scale), GRAD_OUTPUT * rounded(normal)),
         reads="input",
         gradients_in_torch=by_autograd(in_torch),
     )

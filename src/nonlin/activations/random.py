@@ -19,9 +19,9 @@ from nonlin.formula.formula import X
 from nonlin.formula.graph import Node, where
 from nonlin.kernels.operands import Numbers, Tensors, split
 from nonlin.ops import pointwise, uses_kernel
+from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, finished
 from nonlin.ops.elementwise import prepare_pointwise
 from nonlin.ops.noise import NOISE, RATE, SEEDS, draw_seeds, dropped
-from nonlin.ops.shortcuts import Ready, Shortcuts, finished
 
 _SCALE, _SHIFT = Node("parameter", value="scale"), Node("parameter", value="shift")
 _SELU_FLOOR = -SELU_ALPHA * SELU_SCALE
@@ -37,15 +37,15 @@ _DISTRIBUTIONS = {"normal": activation(lambda x: torch.special.ndtr(x)), "logist
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability p, and scale the rest by 1 / (1 - p).
 
-    Srivastava and others (2014).
+    Srivastava et al. (2014).
     """
     if not training:
         return F.dropout(input, p, training, inplace)
     return dropouts.call((input, p, inplace))
 
 
-@Shortcuts
-def dropouts(input: Tensor, p: float, inplace: bool) -> Tensor | Ready:
+@DispatchCache
+def dropouts(input: Tensor, p: float, inplace: bool) -> Tensor | PreparedCall:
     if not (0 < p < 1 and uses_kernel(input)):
         return F.dropout(input, p, True, inplace)
     return _with_noise(DROPOUT, input, [float(p)], inplace)
@@ -54,14 +54,14 @@ def dropouts(input: Tensor, p: float, inplace: bool) -> Tensor | Ready:
 def alpha_dropout(
     input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Tensor:
-    """Dropout for SELU networks, which keeps mean 0 and variance 1. Klambauer and others (2017)."""
+    """Dropout for SELU networks, which keeps mean 0 and variance 1. Klambauer et al. (2017)."""
     if not training:
         return F.alpha_dropout(input, p, training, inplace)
     return _alpha_dropouts.call((input, p, inplace))
 
 
-@Shortcuts
-def _alpha_dropouts(input: Tensor, p: float, inplace: bool) -> Tensor | Ready:
+@DispatchCache
+def _alpha_dropouts(input: Tensor, p: float, inplace: bool) -> Tensor | PreparedCall:
     if not (0 < p < 1 and uses_kernel(input)):
         return F.alpha_dropout(input, p, True, inplace)
     scale = 1 / math.sqrt((1 - p) * (1 + p * _SELU_FLOOR**2))
@@ -99,7 +99,7 @@ def distribution(probability: str | Activation) -> Activation:
 
 def _with_noise(
     formula: Formula, input: Tensor, numbers: list[float], inplace: bool
-) -> Tensor | Ready:
+) -> Tensor | PreparedCall:
     if input.ndim == 0:  # Seeds on a GPU are tensors, and would count towards its dtype.
         return finished(_with_noise(formula, input[None], numbers, inplace))[0]
     if input.is_contiguous() or inplace:
@@ -112,8 +112,8 @@ def _with_noise(
 
 def _with_fresh_seeds(
     formula: Formula, input: Tensor, numbers: list[float], inplace: bool
-) -> Ready:
-    # The shortcuts use this again only for the same kind of input, so one prepared call serves.
+) -> PreparedCall:
+    # The dispatch cache uses this again only for the same kind of input, so one call serves.
     known: Callable[[Tensors, Numbers], Tensor] | None = None
 
     def apply(tensors: Tensors, numbers: Numbers) -> Tensor:
@@ -122,7 +122,7 @@ def _with_fresh_seeds(
         if known is not None:
             return known(*split(values))
         found = prepare_pointwise(formula, values, inplace)
-        known = found.apply if isinstance(found, Ready) else None
+        known = found.apply if isinstance(found, PreparedCall) else None
         return finished(found)
 
-    return Ready(apply, [input], numbers)
+    return PreparedCall(apply, [input], numbers)

@@ -17,13 +17,13 @@ from nonlin.activations.saturating import hardtanh
 
 @built_in(kind=ExactInTorch)
 def relu(x: Tensor) -> Tensor:
-    """max(x, 0). The slope at 0 is 0. Nair and Hinton (2010)."""
+    """max(x, 0). The derivative at 0 is 0. Nair and Hinton (2010)."""
     return torch.relu(x)
 
 
 @built_in(kind=ExactInTorch)
 def relu6(x: Tensor) -> Tensor:
-    """x held between 0 and 6. The slope at either bound is 0. Krizhevsky (2010)."""
+    """x held between 0 and 6. The derivative at either bound is 0. Krizhevsky (2010)."""
     return hardtanh(x, 0, 6)
 
 
@@ -35,7 +35,7 @@ def leaky_relu(x: Tensor, negative_slope: Value = 0.01) -> Tensor:
 
 @built_in(kind=PerChannel)
 def prelu(x: Tensor, weight: Value) -> Tensor:
-    """Leaky ReLU with a learned slope: one, or one for each channel. He and others (2015)."""
+    """Leaky ReLU with a learned slope: one, or one for each channel. He et al. (2015)."""
     return leaky_relu(x, weight)
 
 
@@ -46,14 +46,14 @@ def prelu(x: Tensor, weight: Value) -> Tensor:
 def rrelu(x: Tensor, lower: Value = 1 / 8, upper: Value = 1 / 3, training: bool = False) -> Tensor:
     """Leaky ReLU with a uniformly random slope in training, and its mean otherwise.
 
-    Xu and others (2015).
+    Xu et al. (2015).
     """
     return leaky_relu(x, (lower + upper) / 2)
 
 
 @built_in("squared_relu")
 def relu2(x: Tensor) -> Tensor:
-    """max(x, 0)². So and others (2021)."""
+    """max(x, 0)². So et al. (2021)."""
     return torch.relu(x) ** 2
 
 
@@ -65,7 +65,7 @@ def threshold(x: Tensor, threshold: Value, value: Value) -> Tensor:
 
 @built_in(kind=WidenedByAutocast)
 def softplus(x: Tensor, beta: Value = 1.0, threshold: Value = 20.0) -> Tensor:
-    """log(1 + exp(βx)) / β, and x where βx exceeds `threshold`. Dugas and others (2000)."""
+    """log(1 + exp(βx)) / β, and x where βx exceeds `threshold`. Dugas et al. (2000)."""
     scaled = beta * x
     return torch.where(scaled > threshold, x, torch.log(1 + torch.exp(scaled)) / beta)
 
@@ -98,11 +98,11 @@ def squareplus(x: Tensor, b: Value = 4.0) -> Tensor:
 
 @built_in()
 def sparse_plus(x: Tensor) -> Tensor:
-    """0 up to -1, x from 1, and (x + 1)² / 4 between them. Blondel and others (2020)."""
+    """0 up to -1, x from 1, and (x + 1)² / 4 between them. Blondel et al. (2020)."""
     return torch.where(x <= -1, 0, torch.where(x >= 1, x, (x + 1) ** 2 / 4))
 
 
 @built_in()
 def sparse_sigmoid(x: Tensor) -> Tensor:
-    """(x + 1) / 2, held between 0 and 1: the slope of sparse_plus."""
+    """(x + 1) / 2, held between 0 and 1: the derivative of sparse_plus."""
     return (x.clamp(-1, 1) + 1) / 2

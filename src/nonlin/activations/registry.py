@@ -4,12 +4,14 @@ import functools
 import re
 import textwrap
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
+import numpy as np
 from torch import Tensor
 
 from nonlin.activations.activation import Activation, Function, define
 from nonlin.activations.definition import Definition
+from nonlin.activations.keywords import Keywords
 from nonlin.formula import FormulaError
 from nonlin.formula.errors import suggestion
 from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS
@@ -45,6 +47,18 @@ class BuiltIn[**P](Activation[P]):
     # A test of the parameters, and in words what it asks for.
     requires: tuple[Callable[..., bool], str] | None = None
 
+    if TYPE_CHECKING:
+
+        @overload  # type: ignore[override]
+        def __call__[Array: (Tensor, np.ndarray)](
+            self, input: Array, *args: P.args, **kwargs: P.kwargs
+        ) -> Array: ...
+        @overload
+        def __call__[Array: (Tensor, np.ndarray)](
+            self, input: Array, *args: Any, inplace: bool, **kwargs: Unpack[Keywords]
+        ) -> Array: ...
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
     def __reduce__(self) -> tuple[Any, ...]:
         return get, (self.name,)
 
@@ -59,10 +73,10 @@ def built_in[**P](
     derivative: Callable[..., Tensor] | None = None,
     requires: tuple[Callable[..., bool], str] | None = None,
     kind: type[BuiltIn] = BuiltIn,
-) -> Callable[[Function[P]], Activation[P]]:
+) -> Callable[[Function[P]], BuiltIn[P]]:
     """Enter a function in the catalogue, under its own name and under `aliases`."""
 
-    def register(function: Function[P]) -> Activation[P]:
+    def register(function: Function[P]) -> BuiltIn[P]:
         member = kind(*define(function, derivative), function.__doc__)
         member.aliases, member.requires = aliases, requires
         for name in (member.name, *aliases):

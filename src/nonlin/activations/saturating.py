@@ -31,7 +31,7 @@ def tanh(x: Tensor) -> Tensor:
 
 @built_in(derivative=lambda x: (1 / (1 + x.abs())) ** 2)
 def softsign(x: Tensor) -> Tensor:
-    """x / (1 + |x|), which nears ±1 more slowly than tanh. Bergstra and others (2009)."""
+    """x / (1 + |x|), which nears ±1 more slowly than tanh. Bergstra et al. (2009)."""
     return torch.where(x.isinf(), x.sign(), x / (1 + x.abs()))
 
 
@@ -39,13 +39,13 @@ def softsign(x: Tensor) -> Tensor:
     kind=ExactInTorch, requires=(lambda low, high: low <= high, "min_val no greater than max_val")
 )
 def hardtanh(x: Tensor, min_val: Value = -1.0, max_val: Value = 1.0) -> Tensor:
-    """x held between `min_val` and `max_val`. The slope at either bound is 0."""
+    """x held between `min_val` and `max_val`. The derivative at either bound is 0."""
     return x.float().confine(min_val, max_val)  # type: ignore[attr-defined]
 
 
 @built_in("hard_sigmoid")
 def hardsigmoid(x: Tensor) -> Tensor:
-    """x / 6 + 1/2, held between 0 and 1. The slope at ±3 is 0. Howard and others (2019)."""
+    """x / 6 + 1/2, held between 0 and 1. The derivative at ±3 is 0. Howard et al. (2019)."""
     return (hardtanh(x, -3, 3) + 3) * (1 / 6)
 
 
@@ -57,5 +57,5 @@ def logsigmoid(x: Tensor) -> Tensor:
 
 @built_in()
 def laplace(x: Tensor) -> Tensor:
-    """Φ((x - 0.707107) / 0.282095), a bounded likeness of relu2. Ma and others (2022)."""
+    """Φ((x - 0.707107) / 0.282095), a bounded approximation of relu2. Ma et al. (2022)."""
     return torch.special.ndtr((x - 0.707107) / 0.282095)

@@ -44,7 +44,7 @@ def silu(x: Tensor) -> Tensor:
 
 @built_in()
 def quick_gelu(x: Tensor) -> Tensor:
-    """x σ(1.702 x), a rough likeness of gelu. CLIP uses it."""
+    """x σ(1.702 x), a rough approximation of gelu. CLIP uses it."""
     return swish(x, 1.702)
 
 
@@ -63,11 +63,11 @@ def mish(x: Tensor) -> Tensor:
 
 @built_in("hard_swish")
 def hardswish(x: Tensor) -> Tensor:
-    """x · hardsigmoid(x). The slope is 0 at -3 and 1 at 3. Howard and others (2019)."""
+    """x · hardsigmoid(x). The derivative is 0 at -3 and 1 at 3. Howard et al. (2019)."""
     return torch.where(x <= -3, 0, torch.where(x >= 3, x, x * (x + 3) * (1 / 6)))
 
 
 @built_in()
 def hard_mish(x: Tensor) -> Tensor:
-    """x · clamp(x + 2, 0, 2) / 2, timm's piecewise likeness of mish."""
+    """x · clamp(x + 2, 0, 2) / 2, timm's piecewise approximation of mish."""
     return torch.where(x < -2, 0, torch.where(x > 0, x, x * (x + 2).clamp(min=0) / 2))

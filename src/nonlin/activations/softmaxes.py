@@ -11,10 +11,10 @@ from nonlin.formula.formula import X
 from nonlin.formula.graph import Node
 from nonlin.formula.reductions import row_max, row_sum
 from nonlin.ops import uses_kernel
+from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, finished
 from nonlin.ops.dtypes import dtype_in_torch
 from nonlin.ops.observing import is_observed
-from nonlin.ops.rowwise import INCOMING, RowOperation, prepare_rowwise
-from nonlin.ops.shortcuts import Ready, Shortcuts, finished
+from nonlin.ops.rowwise import GRAD_OUTPUT, RowOperation, prepare_rowwise
 
 
 def softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -33,7 +33,7 @@ def _along(
     input: Tensor,
     dim: int,
     dtype: torch.dtype | None,
-) -> Tensor | Ready:
+) -> Tensor | PreparedCall:
     if dim is None:
         raise TypeError("Say along which dimension to normalise, as in dim=-1, and not dim=None.")
     if dtype is not None and dtype != torch.float32:  # A kernel widens to float32 as it reads.
@@ -57,14 +57,14 @@ def _log_softmax_of_rows(x: Tensor, dim: int = -1, dtype: torch.dtype | None = N
     return torch.log_softmax(x, dim, dtype=dtype)
 
 
-def _softmax_gradient(values: Sequence[Any], _: object, incoming: Tensor) -> list[Tensor]:
+def _softmax_gradient(values: Sequence[Any], _: object, grad_output: Tensor) -> list[Tensor]:
     (y,) = values
-    return [y * (incoming - (incoming * y).sum(-1, keepdim=True))]
+    return [y * (grad_output - (grad_output * y).sum(-1, keepdim=True))]
 
 
-def _log_softmax_gradient(values: Sequence[Any], _: object, incoming: Tensor) -> list[Tensor]:
+def _log_softmax_gradient(values: Sequence[Any], _: object, grad_output: Tensor) -> list[Tensor]:
     (y,) = values
-    return [incoming - y.exp() * incoming.sum(-1, keepdim=True)]
+    return [grad_output - y.exp() * grad_output.sum(-1, keepdim=True)]
 
 
 _SHIFTED = X - row_max(X)
@@ -75,17 +75,17 @@ _Y = X  # In a gradient, the first variable stands for the output.
 _SOFTMAX = RowOperation(
     variables=(X,),
     value=_KEPT_TERM * (1 / row_sum(_KEPT_TERM)),
-    gradients=(_Y * (INCOMING - row_sum(INCOMING * _Y)),),
+    gradients=(_Y * (GRAD_OUTPUT - row_sum(GRAD_OUTPUT * _Y)),),
     reads="output",
     gradients_in_torch=_softmax_gradient,
 )
 _LOG_SOFTMAX = RowOperation(
     variables=(X,),
     value=_SHIFTED - Node("log", row_sum(_TERM)),
-    gradients=(INCOMING - Node("decay", _Y) * row_sum(INCOMING),),
+    gradients=(GRAD_OUTPUT - Node("decay", _Y) * row_sum(GRAD_OUTPUT),),
     reads="output",
     gradients_in_torch=_log_softmax_gradient,
 )
 
-_softmaxes = Shortcuts(partial(_along, _SOFTMAX, _softmax_of_rows))
-_log_softmaxes = Shortcuts(partial(_along, _LOG_SOFTMAX, _log_softmax_of_rows))
+_softmaxes = DispatchCache(partial(_along, _SOFTMAX, _softmax_of_rows))
+_log_softmaxes = DispatchCache(partial(_along, _LOG_SOFTMAX, _log_softmax_of_rows))

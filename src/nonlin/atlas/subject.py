@@ -99,7 +99,7 @@ def _of_module(module: ActivationModule) -> Subject:
 
 def _gated(name: str) -> Subject:
     gate = GATES[name]
-    source = "Dauphin and others (2016)" if name in ("bilinear", "glu") else "Shazeer (2020)"
+    source = "Dauphin et al. (2016)" if name in ("bilinear", "glu") else "Shazeer (2020)"
     unit = get(f"a = 1; b = 1; {gate}(a * x) * (b * x)")
     summary = f"{gate}(gate) · up, as a unit of one input: gate = a x and up = b x."
     return replace(find(unit), name=name, summary=summary, source=source)

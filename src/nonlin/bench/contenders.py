@@ -61,7 +61,7 @@ def across_values(point: Point, options: Options) -> Calls:
 
 
 def tensors(point: Point) -> tuple[list[Any], Tensor | None]:
-    """The arguments, and for a backward pass the incoming gradient.
+    """The arguments, and for a backward pass `grad_output`.
 
     The gradient is dense and laid out like the result, as a real layer's is. That of `.sum()` is
     one number, broadcast.

@@ -86,19 +86,21 @@ def _measure(name: str, measure: str, scale: Scale, options: Options) -> dict[st
             return {key: head.beyond_gradients(step) for key, step in steps.items()}
         return replace(scale, queued=1).time(steps, options.seconds)
     functions, inputs = _contenders(name, scale)
-    incoming = torch.randn_like(inputs[0])
+    grad_output = torch.randn_like(inputs[0])
     # Inductor would otherwise reuse what is saved, and refuse to run one backward pass twice.
     with importlib.import_module("torch._functorch.config").patch(donated_buffer=False):
         if options.compile:
             functions["compile"] = compiled(
-                functions["eager"], lambda f: _call(f, inputs, incoming, measure)(), dynamic=False
+                functions["eager"],
+                lambda f: _call(f, inputs, grad_output, measure)(),
+                dynamic=False,
             )
-        calls = {key: _call(each, inputs, incoming, measure) for key, each in functions.items()}
+        calls = {key: _call(each, inputs, grad_output, measure) for key, each in functions.items()}
     if measure == HELD:
         for call in calls.values():
             call()  # The first matrix product allocates a workspace.
         return {
-            key: allocated(call, device=scale.device).held - incoming.nbytes
+            key: allocated(call, device=scale.device).held - grad_output.nbytes
             for key, call in calls.items()
         }
     if name != _BLOCK:
@@ -107,18 +109,18 @@ def _measure(name: str, measure: str, scale: Scale, options: Options) -> dict[st
 
 
 def _call(
-    function: Function, inputs: Sequence[Tensor], incoming: Tensor, measure: str
+    function: Function, inputs: Sequence[Tensor], grad_output: Tensor, measure: str
 ) -> Callable[[], object]:
     if measure == _FORWARD:
         return functools.partial(function, *inputs)
     # Liger's backward writes into its inputs and into the gradient, so each has its own.
-    leaves, incoming = [each.clone().requires_grad_() for each in inputs], incoming.clone()
+    leaves, grad_output = [each.clone().requires_grad_() for each in inputs], grad_output.clone()
     if measure == HELD:
         return functools.partial(function, *leaves)
     if measure == _BOTH:
-        return lambda: torch.autograd.grad(function(*leaves), leaves, incoming)
+        return lambda: torch.autograd.grad(function(*leaves), leaves, grad_output)
     result = function(*leaves)
-    return lambda: torch.autograd.grad(result, leaves, incoming, retain_graph=True)
+    return lambda: torch.autograd.grad(result, leaves, grad_output, retain_graph=True)
 
 
 def _copy(inputs: Sequence[Tensor], measure: str, scale: Scale) -> Callable[[], object]:

@@ -12,7 +12,7 @@ from nonlin.bench.targets import at_most, ratio, where
 from nonlin.measure.timing import interleaved
 from nonlin.workloads import demo
 from nonlin.workloads.inputs import Inputs
-from nonlin.workloads.runner import Runner, twin
+from nonlin.workloads.runner import Runner, copy_sharing_weights
 
 _BATCHES = 8
 
@@ -62,7 +62,9 @@ def _monitor(model: nn.Module, x: Tensor, seconds: float) -> dict[str, float]:
     """The mean step at the default interval, from its parts: a direct timing is too noisy."""
     from nonlin.health.monitoring import EVERY, monitor
 
-    runners = {name: Runner(twin(model), Inputs((x,))) for name in ("plain", "checked")}
+    runners = {
+        name: Runner(copy_sharing_weights(model), Inputs((x,))) for name in ("plain", "checked")
+    }
     empty = {name: nn.Identity() for name in ("unhooked", "hooked")}
     calls: dict[str, Callable[[], object]] = {
         **{name: runner.training_step for name, runner in runners.items()},

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from nonlin.bench.conditions import settle_allocator, using_threads
 from nonlin.bench.limit import beside_limit, multiply_adds, share_of_limit
-from nonlin.bench.models import BERT, LLAMA, twins_of
+from nonlin.bench.models import BERT, LLAMA, runners_for
 from nonlin.bench.runtimes import REST_SECONDS, onnxruntime_session
 from nonlin.bench.suite import Case, Options, Suite
 from nonlin.bench.targets import at_least, over_both_peers, ratio, where
@@ -50,7 +50,7 @@ def inference_cases(options: Options, sources: Sequence[str] = _SOURCES) -> list
 def _measure(source: str, threads: int, options: Options) -> dict[str, float]:
     settle_allocator()
     with using_threads(threads), blaming_the_model(f"cannot measure {source}"):
-        runners = twins_of(source, Sizes(8, 128), "float32", threads, options.compile)
+        runners = runners_for(source, Sizes(8, 128), "float32", threads, options.compile)
         calls: dict[str, Callable[[], object]] = {n: each.infer for n, each in runners.items()}
         calls |= _in_runtimes(runners["eager"], threads)
         work = multiply_adds(calls["eager"])

@@ -17,7 +17,7 @@ from nonlin.measure.timing import interleaved
 from nonlin.models import accelerate
 from nonlin.workloads.inputs import Sizes
 from nonlin.workloads.loading import Workload, blaming_the_model, load
-from nonlin.workloads.runner import Runner, twin
+from nonlin.workloads.runner import Runner, copy_sharing_weights
 
 # Two runs of the same code differ by about this much.
 NO_SLOWER = 0.98
@@ -86,7 +86,7 @@ def _measure(
     settle_allocator()
     advice = " (if torch.compile failed, pass --no-compile)" if options.compile else ""
     with using_threads(threads), blaming_the_model(f"cannot measure {subject.name}{advice}"):
-        runners = twins_of(subject.source, subject.sizes, dtype, threads, options.compile)
+        runners = runners_for(subject.source, subject.sizes, dtype, threads, options.compile)
         if measure in (HELD, PEAK):
             return {name: step_memory(runner, measure) for name, runner in runners.items()}
         step = Runner.training_step if measure == TRAINING else Runner.infer
@@ -101,19 +101,19 @@ def step_memory(runner: Runner, measure: str) -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def twins_of(
+def runners_for(
     source: str, sizes: Sizes, dtype: str, threads: int, compile: bool
 ) -> dict[str, Runner]:
-    """Twins that share their weights. What torch.compile builds depends on the thread count."""
+    """Copies that share their weights. What torch.compile builds depends on the thread count."""
     return runners_of(load(source, sizes, getattr(torch, dtype)), compile)
 
 
 def runners_of(workload: Workload, compile: bool) -> dict[str, Runner]:
-    models = {"nonlin": twin(workload.model), "eager": workload.model}
+    models = {"nonlin": copy_sharing_weights(workload.model), "eager": workload.model}
     accelerate(models["nonlin"])
     if compile:
         torch.compiler.reset()
-        models["compile"] = twin(workload.model)
+        models["compile"] = copy_sharing_weights(workload.model)
         models["compile"].compile(options=settings())
     return {name: Runner(model, workload.inputs) for name, model in models.items()}
 

@@ -20,7 +20,7 @@ from nonlin.models import accelerate
 from nonlin.nn import FeedForward
 from nonlin.workloads.inputs import Inputs, Sizes
 from nonlin.workloads.loading import blaming_the_model, load
-from nonlin.workloads.runner import Runner, twin
+from nonlin.workloads.runner import Runner, copy_sharing_weights
 
 _BLOCK, _ENCODER = "block", "t5-small encoder"
 _T5, _T5_SIZES = "google-t5/t5-small", Sizes(8, 128)
@@ -64,7 +64,7 @@ def _encoder_runners() -> Runners:
     ids = tokenizer(text, truncation=True, max_length=batch * length)["input_ids"]
     inputs = Inputs(kwargs={"input_ids": torch.tensor(ids).view(batch, length)})
     encoder = load(_T5, _T5_SIZES).model.get_submodule("encoder")
-    accelerate(ours := twin(encoder))
+    accelerate(ours := copy_sharing_weights(encoder))
     return {"nonlin": Runner(ours, inputs), "eager": Runner(encoder, inputs)}
 
 

@@ -36,7 +36,7 @@ def plain_loop(task: "TableTask", run: "Run", activation: nn.Module) -> tuple[li
     from nonlin.studies.table_task import CURVE_ROWS, batch_rows
 
     model = nn.Sequential()
-    for weight in initial_weights(task.shapes[run.contestant.gated], run):
+    for weight in initial_weights(task.shapes[run.candidate.gated], run):
         layer = nn.Linear(*weight.T.shape)
         layer.load_state_dict({"weight": weight, "bias": torch.zeros(len(weight))})
         model.extend([activation, layer] if len(model) else [layer])
@@ -65,7 +65,7 @@ def _digits() -> tuple[Any, Any]:
 
 def time_compare() -> dict[str, float]:
     from nonlin.studies import compare
-    from nonlin.studies.contestant import contestants
+    from nonlin.studies.candidate import as_candidates
     from nonlin.studies.dataset import make_dataset
     from nonlin.studies.table_task import TableTask
     from nonlin.studies.task import Run
@@ -73,7 +73,7 @@ def time_compare() -> dict[str, float]:
     digits = _digits()
     study = functools.partial(compare, *digits, activations=list(MODULES), progress=False)
     task = TableTask(make_dataset(*digits))
-    runs = [Run(each, 0, lr) for each in contestants(list(MODULES)) for lr in task.lrs]
+    runs = [Run(each, 0, lr) for each in as_candidates(list(MODULES)) for lr in task.lrs]
     # Neither pays for imports or compiling.
     study(seeds=2, steps=1)
     plain_loop(task, runs[0], nn.ReLU())
@@ -81,14 +81,14 @@ def time_compare() -> dict[str, float]:
     study(seeds=SEEDS)
     middle = perf_counter()
     for run in runs:
-        plain_loop(task, run, MODULES[run.contestant.name]())
+        plain_loop(task, run, MODULES[run.candidate.name]())
     return {"nonlin": middle - start, "eager": (perf_counter() - middle) * SEEDS}
 
 
 def time_search() -> dict[str, float]:
     """Sampling, screening, compiling, heats and semifinals. The finals' cost is fixed."""
     from nonlin.studies.dataset import make_dataset
-    from nonlin.studies.heats import Plan, shortlist
+    from nonlin.studies.rounds import Plan, shortlist
     from nonlin.studies.runner import Runner
     from nonlin.studies.table_task import TableTask
 

@@ -1,11 +1,11 @@
 """The commands, gathered under one name."""
 
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from nonlin import __version__
 from nonlin.cli.accelerate import accelerate
 from nonlin.cli.bench import bench
 from nonlin.cli.compare import compare
@@ -23,7 +23,7 @@ for command in _COMMANDS:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"nonlin {version('nonlin')}")
+        typer.echo(f"nonlin {__version__}")
         raise typer.Exit
 
 

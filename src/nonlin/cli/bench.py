@@ -2,22 +2,24 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from nonlin.bench import SUITES, Options, run
-from nonlin.bench.suite import DTYPES, Case, Suite
-from nonlin.bench.wording import describe
 from nonlin.cli.output import HtmlOption, JsonOption, emit, stdout_to_stderr
+
+if TYPE_CHECKING:
+    from nonlin.bench.suite import Case, Suite
 
 Repeated = list[str] | None
 
 SuitesArgument = Annotated[
     Repeated,
-    typer.Argument(metavar="SUITE", help=f"Any of {', '.join(SUITES)}, or all. Default: headline."),
+    typer.Argument(
+        metavar="SUITE", help="Such as steps, models or rows, or all. Default: headline."
+    ),
 ]
 FunctionsOption = Annotated[
     Repeated, typer.Option("--functions", metavar="NAMES", help="Only these, such as gelu,silu.")
@@ -26,7 +28,7 @@ SizesOption = Annotated[
     Repeated, typer.Option("--sizes", metavar="COUNTS", help="Elements, such as 1000,2^20,1e7.")
 ]
 DtypesOption = Annotated[
-    Repeated, typer.Option("--dtypes", metavar="NAMES", help=f"Any of {','.join(DTYPES)}.")
+    Repeated, typer.Option("--dtypes", metavar="NAMES", help="Such as float32,bfloat16.")
 ]
 ThreadsOption = Annotated[
     Repeated, typer.Option("--threads", metavar="COUNTS", help="Such as 1,8. Default: torch's.")
@@ -46,13 +48,15 @@ def bench(
     sizes: SizesOption = None,
     dtypes: DtypesOption = None,
     threads: ThreadsOption = None,
-    compile: CompileOption = Options.compile,
-    static: StaticOption = Options.static,
-    seconds: SecondsOption = Options.seconds,
+    compile: CompileOption = True,
+    static: StaticOption = False,
+    seconds: SecondsOption = 0.3,
     json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
     """Time nonlin against torch eager, torch.compile and a plain copy."""
+    from nonlin.bench import Options, run
+
     options = Options(
         functions=_items(functions),
         sizes=[parse_count(size) for size in _items(sizes)],
@@ -82,7 +86,9 @@ def _items(values: Repeated) -> list[str]:
     return list(dict.fromkeys(items))
 
 
-def _with_progress(suite: Suite, cases: Sequence[Case]) -> Iterator[Case]:
+def _with_progress(suite: "Suite", cases: Sequence["Case"]) -> Iterator["Case"]:
+    from nonlin.bench.wording import describe
+
     console = Console(stderr=True)
     if not console.is_interactive:
         for number, case in enumerate(cases, start=1):

@@ -122,14 +122,16 @@ class Formula:
         x = self.variables[0]
         return Formula(self.variables, [where(is_nan(x), x, derivative(self.body, x))])
 
-    def gradient(self, wanted: tuple[bool, ...]) -> Formula:
-        """The gradients of the wanted variables. The incoming gradient is one more variable."""
-        if wanted not in self.cache:
-            incoming = Node("input", value=f"gradient {len(self.variables)}")
-            indices = list(itertools.compress(itertools.count(), wanted))
-            outputs = [times(incoming, derivative(self.body, self.variables[i])) for i in indices]
-            self.cache[wanted] = Formula([*self.variables, incoming], outputs, indices)
-        return self.cache[wanted]
+    def gradient(self, needs_input_grad: tuple[bool, ...]) -> Formula:
+        """The gradients of the variables that need one. `grad_output` is one more variable."""
+        if needs_input_grad not in self.cache:
+            grad_output = Node("input", value=f"gradient {len(self.variables)}")
+            indices = list(itertools.compress(itertools.count(), needs_input_grad))
+            outputs = [
+                times(grad_output, derivative(self.body, self.variables[i])) for i in indices
+            ]
+            self.cache[needs_input_grad] = Formula([*self.variables, grad_output], outputs, indices)
+        return self.cache[needs_input_grad]
 
     @cached_property
     def backward_reads(self) -> Literal["input", "output", "nothing"]:

@@ -11,7 +11,7 @@ from nonlin.formula import Formula
 from nonlin.formula.calculus import derivative
 from nonlin.formula.graph import variables
 from nonlin.models.interception import Call
-from nonlin.ops import torch_route
+from nonlin.ops import fallback
 
 _NEAR = np.linspace(-8, 8, 513)
 _FAR = np.geomspace(8, 1e4, 96)
@@ -41,19 +41,19 @@ class Curve:
         # Through torch, since compiling a kernel would take longer than these few numbers do.
         values = [torch.from_numpy(np.asarray(each, x.dtype)) for each in (x, *self.parameters)]
         with torch.autocast("cpu", enabled=False):
-            return torch_route.apply(formula.key, values).numpy()
+            return fallback.apply(formula.key, values).numpy()
 
     def typical(self) -> "Curve":
         """With one value, the mean, for each parameter."""
         return Curve(self.formula, [np.asarray(each.mean()) for each in self.parameters])
 
     @property
-    def shape(self) -> "Shape":
+    def shape(self) -> "CurveShape":
         return _shape(self.formula, tuple(float(each.mean()) for each in self.parameters))
 
 
 @dataclass(frozen=True)
-class Shape:
+class CurveShape:
     # The output for an input of zero. A unit fires when its output is above this.
     rest: float
     peak_slope: float
@@ -88,7 +88,7 @@ def _slope_of(formula: Formula) -> Formula:
 
 
 @functools.lru_cache(maxsize=256)
-def _shape(formula: Formula, parameters: tuple[float, ...]) -> Shape:
+def _shape(formula: Formula, parameters: tuple[float, ...]) -> CurveShape:
     curve = Curve(formula, [np.asarray(each) for each in parameters])
 
     def steepest(*parts: np.ndarray) -> float:
@@ -107,4 +107,4 @@ def _shape(formula: Formula, parameters: tuple[float, ...]) -> Shape:
         else 0.0
     )
     peak_slope = overall if is_bounded else steepest(_NEAR)
-    return Shape(ends[0], peak_slope, is_bounded, is_rectifier, frequency)
+    return CurveShape(ends[0], peak_slope, is_bounded, is_rectifier, frequency)

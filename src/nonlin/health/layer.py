@@ -12,7 +12,7 @@ from nonlin.health.site import Site
 from nonlin.models.naming import name_of
 
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
-# Sokar and others (2023): a unit whose mean output is at most this share of its layer's.
+# Sokar et al. (2023): a unit whose mean output is at most this share of its layer's.
 _DORMANT = 0.025
 # Below this share of the peak slope a unit gets no gradient. A leaky ReLU has twice as much.
 _FLAT = 0.005

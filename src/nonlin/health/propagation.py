@@ -1,6 +1,6 @@
 """What a wide random network does to a signal, from its activation's formula alone.
 
-Poole and others (2016), Schoenholz and others (2017). An activation is a name, a formula's text
+Poole et al. (2016), Schoenholz et al. (2017). An activation is a name, a formula's text
 or an `Activation`, and `**values` are its parameters and options.
 """
 

@@ -119,7 +119,7 @@ class Walker(Interceptor):
     def abandon(self) -> None:
         if self._pass is not None:
             self._pass.close()
-        self._pass, self._running, self.deaf = None, [], 0
+        self._pass, self._running, self.suspended = None, [], 0
         self._inline = InlineFormulas(self.origins, self._arrive)
 
     def operation(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -162,11 +162,11 @@ class Walker(Interceptor):
         self._pass.enter_context(self.listening())
 
     def _end_formulas(self, output: object) -> None:
-        self.deaf += 1
+        self.suspended += 1
         for each in float_tensors(output):
             self._inline.end(each, "output")
         self._inline.end_all()
-        self.deaf -= 1
+        self.suspended -= 1
 
     def _arrive(self, found: Found) -> None:
         call, origin = found.call, found.origin or Origin()
@@ -177,9 +177,9 @@ class Walker(Interceptor):
                 self.origins[each] = Origin(origin.dim, origin.units, roles=roles)
 
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if self.deaf or self._pass is None or not is_observed() or module not in self.paths:
+        if self.suspended or self._pass is None or not is_observed() or module not in self.paths:
             return
-        self.deaf += 1
+        self.suspended += 1
         try:
             mask = mask_within(module, args, kwargs, self.place.mask if self._running else None)
             source = None
@@ -189,19 +189,19 @@ class Walker(Interceptor):
                 source = self._inline.source_of(args[0])
             self._running.append((Place(module, mask), source))
         finally:
-            self.deaf -= 1
+            self.suspended -= 1
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if not self._running or self.place.module is not module or not is_observed():
             return
-        self.deaf += 1
+        self.suspended += 1
         try:
             place, source = self._running.pop()
             if source is not None:
                 self._inline.end_module(source, output, place)
             self.returned(module, output)
         finally:
-            self.deaf -= 1
+            self.suspended -= 1
 
 
 def _writes(func: Any) -> bool:

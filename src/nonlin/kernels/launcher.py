@@ -39,7 +39,9 @@ def plan_for(formula: Formula, values: Sequence[Any], like: Tensors = ()) -> Pla
 
     So a value can get another dtype or strides, and the gradient of a vector's view its shape.
     """
-    return kept(formula, (_plan, kinds_of([*values, *like])), lambda: _plan(formula, values, like))
+    return cached(
+        formula, (_plan, kinds_of([*values, *like])), lambda: _plan(formula, values, like)
+    )
 
 
 def kernel_into(formula: Formula, values: Sequence[Any], out: Tensors) -> Kernel:
@@ -49,10 +51,10 @@ def kernel_into(formula: Formula, values: Sequence[Any], out: Tensors) -> Kernel
         full, results = _results(formula, values, out)
         return _bind(formula, values, full, results, results)[0]
 
-    return kept(formula, kinds_of([*values, *out]), bind)
+    return cached(formula, kinds_of([*values, *out]), bind)
 
 
-def kept[Kept](formula: Formula, key: object, make: Callable[[], Kept]) -> Kept:
+def cached[Kept](formula: Formula, key: object, make: Callable[[], Kept]) -> Kept:
     """What `make` gives, kept with the formula unless the kinds of its calls grow too many."""
     found = formula.plans.get(key)
     if found is None:
@@ -132,7 +134,7 @@ def _results(formula: Formula, values: Sequence[Any], out: Tensors) -> tuple[Out
     shape, device = tuple(largest.shape), largest.device
     if any(each.shape != shape for each in out):
         raise RuntimeError(f"A result of shape {shape} does not fit in {tuple(out[0].shape)}.")
-    # A gradient's last variable is the incoming gradient, which has the value's dtype.
+    # A gradient's last variable is `grad_output`, which has the value's dtype.
     dtype = values[-1].dtype if formula.targets else result_dtype(out[:1] or tensors)
     full = Output(shape, out[0].stride() if out else dense_strides(largest), dtype, device)
     given = [Output(shape, each.stride(), each.dtype, device) for each in out]

@@ -1,4 +1,4 @@
-"""What every route does to a formula once no more derivatives are needed."""
+"""What kernels and the fallback both do to a formula once no more derivatives are needed."""
 
 from nonlin.formula.formula import Formula, is_small_integer
 from nonlin.formula.graph import COMPARISONS, ONE, Node, rebuild, variables

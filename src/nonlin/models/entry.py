@@ -27,7 +27,7 @@ from nonlin.models.mode import FusionMode, current_mode
 from nonlin.models.patches import never_compiled
 from nonlin.models.source import may_drop
 from nonlin.ops import guard
-from nonlin.ops.shortcuts import OPEN_MODES
+from nonlin.ops.dispatch_cache import OPEN_MODES
 
 _ATTRIBUTE = "_nonlin_settings"
 # In inference these have one fused operation of torch's, which any mode would turn off.

@@ -15,9 +15,9 @@ from nonlin.formula.formula import UP
 from nonlin.formula.graph import ONE, substitute
 from nonlin.formula.traced import call_traced
 from nonlin.models.deferred import Deferred
+from nonlin.ops.dispatch_cache import DispatchCache
 from nonlin.ops.noise import RATE
 from nonlin.ops.observing import observed_by
-from nonlin.ops.shortcuts import Shortcuts
 
 # These are activations only in some places.
 AMBIGUOUS = frozenset({"clamp", "clamp_min", "clip", "sin"})
@@ -48,7 +48,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         # Above zero, everything passes unseen.
-        self.deaf = 0
+        self.suspended = 0
 
     def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
         raise NotImplementedError
@@ -69,9 +69,9 @@ class Interceptor(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.deaf or type(func) is Shortcuts:  # Its formula is shown to `_formula`.
+        if self.suspended or type(func) is DispatchCache:  # Its formula is shown to `_formula`.
             return func(*args, **kwargs)
-        self.deaf += 1
+        self.suspended += 1
         try:
             name = getattr(func, "__name__", "").strip("_")
             if name in _FUNCTIONS and (call := _read(func, name, args, kwargs)):
@@ -80,17 +80,17 @@ class Interceptor(TorchFunctionMode):
                 self.unreadable(f"its {name} gets a {type(args[0]).__name__}")
             return self.operation(name, func, args, kwargs)
         finally:
-            self.deaf -= 1
+            self.suspended -= 1
 
     def _formula(
         self, formula: Formula, values: Sequence[Any], inplace: bool, run: Callable[[], Tensor]
     ) -> Tensor:
-        self.deaf += 1
+        self.suspended += 1
         try:
-            alone = _without_product(formula) if self.deaf == 1 else None
-            if self.deaf == 1 and formula.noise is not None and RATE not in formula.variables:
+            alone = _without_product(formula) if self.suspended == 1 else None
+            if self.suspended == 1 and formula.noise is not None and RATE not in formula.variables:
                 self.unreadable("its activation is random")
-            if self.deaf == 1 and formula.reduces:
+            if self.suspended == 1 and formula.reduces:
                 self.unreadable("its activation looks along rows")
             if alone is None or not is_signal(values[0]):
                 return run()
@@ -98,7 +98,7 @@ class Interceptor(TorchFunctionMode):
             up = None if alone is formula else rest.pop()
             return self.activation(Call(alone, x, rest, inplace, up=up), run)
         finally:
-            self.deaf -= 1
+            self.suspended -= 1
 
 
 def is_signal(value: object) -> bool:

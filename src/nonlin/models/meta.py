@@ -20,8 +20,8 @@ from nonlin.formula import FormulaError
 from nonlin.formula.graph import Node, walk
 from nonlin.formula.primitives import SELECTIONS
 from nonlin.models import operators, thresholds
+from nonlin.ops.dispatch_cache import DispatchCache
 from nonlin.ops.guard import KERNEL_DTYPES, version
-from nonlin.ops.shortcuts import Shortcuts
 
 _DTYPES = KERNEL_DTYPES | {torch.bool}
 _CONSTANTS = frozenset(halves / 2 for halves in range(-64, 65))
@@ -88,7 +88,7 @@ class Meta:
 
 
 def find_meta(
-    func: Any, arguments: Sequence[Any], names: Sequence[str], records: bool, waits: bool
+    func: Any, arguments: Sequence[Any], names: Sequence[str], grad_enabled: bool, waits: bool
 ) -> Meta | None:
     """None for a call that is to run at once. `arguments` has a Kind for each tensor.
 
@@ -98,13 +98,13 @@ def find_meta(
     if len({kind.device for kind in kinds.values()}) != 1:
         return None
     if type(func) is operators.SeededDropout:
-        result = kinds[0]._replace(requires_grad=records and kinds[0].requires_grad)
+        result = kinds[0]._replace(requires_grad=grad_enabled and kinds[0].requires_grad)
         node = operators.argument(0)
         return Meta(result, node, (0,), inplace=func.inplace, is_random=True, saves_bytes=1)
     try:
         if func is F.linear:
-            return _projection(arguments, names, records, waits)
-        return _formula(func, arguments, names, kinds, records, waits)
+            return _projection(arguments, names, grad_enabled, waits)
+        return _formula(func, arguments, names, kinds, grad_enabled, waits)
     except (FormulaError, TypeError, ValueError, RuntimeError, IndexError, AttributeError):
         return None  # torch runs the real call, and may refuse it.
 
@@ -114,8 +114,8 @@ def is_constant(number: float) -> bool:
     return number in _CONSTANTS and (number != 0 or math.copysign(1, number) > 0)
 
 
-def _is_large(kind: Kind, records: bool) -> bool:
-    return kind.numel >= thresholds.on(kind.device.type == "cpu", thresholds.deferred(records))
+def _is_large(kind: Kind, grad_enabled: bool) -> bool:
+    return kind.numel >= thresholds.on(kind.device.type == "cpu", thresholds.deferred(grad_enabled))
 
 
 def _formula(
@@ -123,23 +123,25 @@ def _formula(
     arguments: Sequence[Any],
     names: Sequence[str],
     kinds: dict[int, Kind],
-    records: bool,
+    grad_enabled: bool,
     waits: bool,
 ) -> Meta | None:
-    is_gate = func in operators.PRODUCTS or type(func) is Shortcuts
+    is_gate = func in operators.PRODUCTS or type(func) is DispatchCache
     largest = max(kinds.values(), key=lambda kind: kind.numel)
     shape = np.broadcast_shapes(*[kind.shape for kind in kinds.values()])
     # nonlin's own modules give a vector its dimension by looking at it.
     has_vector = any(kind.numel > 1 and kind.shape != shape for kind in kinds.values())
-    if shape != largest.shape or not shape or (has_vector and type(func) is Shortcuts):
+    if shape != largest.shape or not shape or (has_vector and type(func) is DispatchCache):
         return None
     # A sum of two real tensors starts no formula, nor does a product with a table.
-    matrices = [e for e in kinds.values() if not (e.is_vector or _is_statistic(e, shape, records))]
+    matrices = [
+        e for e in kinds.values() if not (e.is_vector or _is_statistic(e, shape, grad_enabled))
+    ]
     is_join = len(matrices) > 1 and not (is_gate and matrices[0].shape == matrices[1].shape)
     is_join = is_join and func is not operators.normalised
     # A small call may yet share a kernel: as a row's statistic, a residual, or what is saved.
-    may_be_small = waits and (records or is_join or shape[-1] == 1)
-    if (is_join and not waits) or not (may_be_small or _is_large(largest, records)):
+    may_be_small = waits and (grad_enabled or is_join or shape[-1] == 1)
+    if (is_join and not waits) or not (may_be_small or _is_large(largest, grad_enabled)):
         return None
 
     varying = [i for i, each in enumerate(arguments) if i in kinds or _is_varying(each)]
@@ -149,7 +151,7 @@ def _formula(
     is_cast = func in operators.CASTS or func is Tensor.contiguous
     node: Any = given[0] if is_cast else operators.graph_of(func, given, names, _tiny(largest))
 
-    meta = _tried(func, arguments, names, records, shape)
+    meta = _tried(func, arguments, names, grad_enabled, shape)
     if meta is None or meta.returns_input:
         return meta
     if is_cast:
@@ -162,7 +164,7 @@ def _formula(
         return None
     return replace(
         meta,
-        has_kernel=_is_large(meta.result, records) and meta.result.dtype != torch.bool,
+        has_kernel=_is_large(meta.result, grad_enabled) and meta.result.dtype != torch.bool,
         node=node,
         variables=tuple(varying),
         reduces=reduces,
@@ -173,9 +175,9 @@ def _formula(
     )
 
 
-def _is_statistic(kind: Kind, shape: tuple[int, ...], records: bool) -> bool:
+def _is_statistic(kind: Kind, shape: tuple[int, ...], grad_enabled: bool) -> bool:
     """Of images: a norm's value for each pixel, or a gate's for each channel of each sample."""
-    if not (records and kind.requires_grad and len(shape) == 4 and kind.shape != shape):
+    if not (grad_enabled and kind.requires_grad and len(shape) == 4 and kind.shape != shape):
         return False
     return kind.shape in ((shape[0], 1, *shape[2:]), (*shape[:2], 1, 1))
 
@@ -191,7 +193,7 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _projection(
-    arguments: Sequence[Any], names: Sequence[str], records: bool, waits: bool
+    arguments: Sequence[Any], names: Sequence[str], grad_enabled: bool, waits: bool
 ) -> Meta | None:
     x, weight, bias = operators.call_with(
         lambda input, weight, bias=None: (input, weight, bias), arguments, names
@@ -204,13 +206,13 @@ def _projection(
         kind and kind._replace(shape=(2,) * n, strides=(2, 1)[-n:])
         for kind, n in ((x, 2), (weight, 2), (bias, 1))
     ]
-    meta = _tried(F.linear, small, (), records, (2, 2))
+    meta = _tried(F.linear, small, (), grad_enabled, (2, 2))
     shape = (*x.shape[:-1], weight.shape[0])
     strides = _dense(shape, range(len(shape))[::-1])
     result = meta and meta.result._replace(shape=shape, strides=strides)
     return (
         Meta(result, is_projection=True)
-        if result and (waits or _is_large(result, records))
+        if result and (waits or _is_large(result, grad_enabled))
         else None
     )
 
@@ -219,13 +221,13 @@ def _tried(
     func: Callable[..., Any],
     arguments: Sequence[Any],
     names: Sequence[str],
-    records: bool,
+    grad_enabled: bool,
     shape: tuple[int, ...],
 ) -> Meta | None:
     saved: list[Tensor] = []
     with (
         torch.inference_mode(False),
-        torch.set_grad_enabled(records),
+        torch.set_grad_enabled(grad_enabled),
         saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), lambda _: saved[0]),
         warnings.catch_warnings(action="ignore"),
     ):

@@ -31,8 +31,8 @@ from nonlin.models.recording import RECORDER
 from nonlin.models.rules import REPLACEMENTS, projection
 from nonlin.models.state import State, settings_now
 from nonlin.ops import guard, recompute
+from nonlin.ops.dispatch_cache import OPEN_MODES, DispatchCache
 from nonlin.ops.observing import is_observed
-from nonlin.ops.shortcuts import OPEN_MODES, Shortcuts
 
 # It bounds the work for each call that is not deferred.
 _MOST_PENDING = 16
@@ -82,11 +82,15 @@ class FusionMode(TorchFunctionMode):
                 return func(*args, **kwargs)
         if func in _FORMULAS and not (self._pending or Deferred in types) and _is_small(args):
             return func(*args, **kwargs)
-        if func in _KNOWN or type(func) is Shortcuts or (func in views.VIEWS and Deferred in types):
+        if (
+            func in _KNOWN
+            or type(func) is DispatchCache
+            or (func in views.VIEWS and Deferred in types)
+        ):
             with without_torch_function():
                 if (result := self._handle(func, args, kwargs)) is not None:
                     return result
-        return self.run(func, args, kwargs, type(func) is Shortcuts)
+        return self.run(func, args, kwargs, type(func) is DispatchCache)
 
     def resume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call on logits that have left the model. None if it needs their values."""
@@ -102,7 +106,7 @@ class FusionMode(TorchFunctionMode):
         self._follow_state()
         if self.state.hooks != self._hooks or self._functions_entered:
             return None
-        if type(func) is Shortcuts and is_observed():
+        if type(func) is DispatchCache and is_observed():
             return None
         if func in views.VIEWS and args and type(args[0]) is Deferred:
             view = self._defer_view(func, args, kwargs)

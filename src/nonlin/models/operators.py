@@ -15,8 +15,8 @@ from nonlin.formula.traced import Traced, call_traced
 from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS
 from nonlin.internals import with_torch_function
 from nonlin.ops import pointwise
+from nonlin.ops.dispatch_cache import DispatchCache
 from nonlin.ops.moments import AFFINE
-from nonlin.ops.shortcuts import Shortcuts
 
 CASTS = frozenset({Tensor.to, Tensor.type, Tensor.float, Tensor.half, Tensor.bfloat16})
 
@@ -90,7 +90,7 @@ def graph_of(
     recording = Recording(example)
     given = [Traced(each, recording) if isinstance(each, Node) else each for each in arguments]
     with torch.enable_grad(), with_torch_function():
-        run = func if type(func) is Shortcuts else lambda *a, **k: call_traced(func, a, k)
+        run = func if type(func) is DispatchCache else lambda *a, **k: call_traced(func, a, k)
         result = call_with(run, given, names)
     if not isinstance(result, Traced):
         raise TypeError("It does not give one tensor.")
@@ -106,7 +106,7 @@ def cast_of(node: Node, source: torch.dtype, target: torch.dtype) -> Node:
 def jumps(func: Any, nodes: Sequence[Node]) -> bool:
     is_continuous = getattr(func, "__name__", "").strip("_") in _CONTINUOUS or func in REDUCTIONS
     is_choice = getattr(func, "__name__", "").startswith(("where", "masked_fill"))
-    is_own = type(func) is Shortcuts
+    is_own = type(func) is DispatchCache
     return not (is_continuous or is_choice or is_own) and any(n.op in _JUMPS for n in nodes)
 
 

@@ -19,7 +19,7 @@ from nonlin.internals import next_sequence_nr, transforms_are_active
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
 from nonlin.ops import pointwise, sparse, uses_kernel
-from nonlin.ops.guard import is_traced, is_watched, records, uses_operator
+from nonlin.ops.guard import has_hooks, is_traced, needs_grad, uses_operator
 from nonlin.ops.linear import (
     Applied,
     Projection,
@@ -110,7 +110,7 @@ class FeedForward(nn.Module):
         if _is_decoding(input) and "activation" in layers and "dropout" in layers:
             hidden = layers["activation"](first(input))
             return down(layers["dropout"](hidden if gate is None else hidden * up(input)))
-        if uses_operator(input) and not any(is_watched(each) for each in self.children()):
+        if uses_operator(input) and not any(has_hooks(each) for each in self.children()):
             return self._compiled(input)
         if is_worth_projecting(input):
             projection = _projection(first, input)
@@ -129,7 +129,7 @@ class FeedForward(nn.Module):
         if not uses_kernel(*factors):
             return down(self._step_by_step(*factors))
         # A hook could edit the hidden values through `.data`, which a recomputation would miss.
-        recomputes = records(factors) and not any(map(is_watched, self.children()))
+        recomputes = needs_grad(factors) and not any(map(has_hooks, self.children()))
         with recomputing(next_sequence_nr()) if recomputes else nullcontext():
             if bound is None:
                 return down(self._step_by_step(*factors))
@@ -207,12 +207,7 @@ def _bound(layers: Any, before: Tensor) -> tuple[Formula, list[Any], float] | No
     activation, dropout = layers.get("activation"), layers.get("dropout")
     if activation is None or type(dropout) is not Dropout or not uses_kernel():
         return None
-    if (
-        type(before) is not Tensor
-        or dropout.p == 1
-        or is_watched(activation)
-        or is_watched(dropout)
-    ):
+    if type(before) is not Tensor or dropout.p == 1 or has_hooks(activation) or has_hooks(dropout):
         return None
     rate, kind = float(dropout.p) if dropout.training else 0.0, type(activation)
     function = activation.activation if kind is ActivationModule else None

@@ -1,4 +1,4 @@
-"""Dispatch and autograd: which route a call takes, and what it saves for backward."""
+"""Dispatch and autograd: a kernel or the fallback, and what a call saves for backward."""
 
 from nonlin.ops.elementwise import pointwise
 from nonlin.ops.guard import uses_kernel

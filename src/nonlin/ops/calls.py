@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from nonlin.formula import Formula
-from nonlin.kernels.launcher import Plan, kept
+from nonlin.kernels.launcher import Plan, cached
 from nonlin.kernels.operands import Numbers, Tensors, joined, kinds_of, split
-from nonlin.ops.guard import direct_apply, is_traced, recogniser, uses_kernel
-from nonlin.ops.shortcuts import Ready
+from nonlin.ops.dispatch_cache import PreparedCall
+from nonlin.ops.guard import direct_apply, is_traced, tensor_guard, uses_kernel
 
 # What backward needs in the place of the first value. It always gets the others.
 type Reads = Literal["input", "output", "nothing"]
@@ -33,36 +33,36 @@ class Operation(Protocol):
     def plan(self, values: Sequence[Any]) -> Plan: ...
 
     def gradient_plan(
-        self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
+        self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Plan:
-        """For the wanted values alone. The incoming gradient is the plan's last tensor."""
+        """For the values that need one. `grad_output` is the plan's last tensor."""
 
     def gradients_in_torch(
-        self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
+        self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Gradients:
-        """For the wanted values alone, and differentiable again."""
+        """For the values that need one, and differentiable again."""
 
 
 class Call:
-    """`is_number` and `wanted` have an entry for each of the operation's values."""
+    """`is_number` and `needs_input_grad` have an entry for each of the operation's values."""
 
     def __init__(self, operation: Operation, values: Sequence[Any]) -> None:
         self.operation = operation
         self.reads = operation.reads(values)
         self.is_number = [type(value) is float for value in values]
-        self.wanted = tuple(getattr(value, "requires_grad", False) for value in values)
-        self.has_gradients = any(self.wanted)
+        self.needs_input_grad = tuple(getattr(value, "requires_grad", False) for value in values)
+        self.has_gradients = any(self.needs_input_grad)
         # Whether the operation's plan gives the result again, with the same dtype and strides.
         self.can_repeat = True
         self._latest_backward: tuple[Callable[[Tensors], bool], Plan] | None = None
         self._prepare(values)
 
     @classmethod
-    def ready(cls, operation: Operation, values: Sequence[Any]) -> Ready:
+    def ready(cls, operation: Operation, values: Sequence[Any]) -> PreparedCall:
         """The call on these values, which the caller has found that a kernel may touch."""
         key = cls, operation, kinds_of(values)
-        call = kept(operation.formula, key, lambda: cls(operation, values))
-        return Ready(call.apply, *split(values))
+        call = cached(operation.formula, key, lambda: cls(operation, values))
+        return PreparedCall(call.apply, *split(values))
 
     def _prepare(self, values: Sequence[Any]) -> None:
         self.run = self.operation.plan(values)
@@ -87,22 +87,28 @@ class Call:
         return joined(self.is_number, tensors, numbers)
 
     def gradients(self, tensors: Tensors, numbers: Numbers) -> Gradients:
-        """From the saved tensors and the incoming gradient, one for each tensor of the call."""
+        """From the saved tensors and `grad_output`, one for each tensor of the call."""
         is_plain = not (is_traced() or is_grad_enabled())
         if is_plain and (latest := self._latest_backward) and latest[0](tensors):
             return latest[1](tensors, numbers)
-        *saved, incoming = tensors
-        values = self.values(saved, numbers, incoming)
+        *saved, grad_output = tensors
+        values = self.values(saved, numbers, grad_output)
         if not (is_plain and uses_kernel(*tensors)):
             _require_memory(saved)
-            return self._spread(self.operation.gradients_in_torch(values, self.wanted, incoming))
-        plan = self._for_backward(self.operation.gradient_plan(values, self.wanted, incoming))
-        self._latest_backward = recogniser(tensors), plan
+            return self._spread(
+                self.operation.gradients_in_torch(values, self.needs_input_grad, grad_output)
+            )
+        plan = self._for_backward(
+            self.operation.gradient_plan(values, self.needs_input_grad, grad_output)
+        )
+        self._latest_backward = tensor_guard(tensors), plan
         return plan(tensors, numbers)
 
     def _for_backward(self, plan: Plan) -> Callable[[Tensors, Numbers], Any]:
         """The plan, from what backward has to what it returns."""
-        if self.reads != "nothing" and self.wanted.count(True) == self.is_number.count(False):
+        if self.reads != "nothing" and self.needs_input_grad.count(True) == self.is_number.count(
+            False
+        ):
             return plan
         has_stand_in = self.reads == "nothing"
         return lambda tensors, numbers: self._spread(
@@ -110,8 +116,12 @@ class Call:
         )
 
     def _spread(self, gradients: Gradients) -> Gradients:
-        found, pairs = iter(gradients), zip(self.wanted, self.is_number, strict=True)
-        return [next(found) if wanted else None for wanted, is_number in pairs if not is_number]
+        found, pairs = iter(gradients), zip(self.needs_input_grad, self.is_number, strict=True)
+        return [
+            next(found) if needs_input_grad else None
+            for needs_input_grad, is_number in pairs
+            if not is_number
+        ]
 
 
 class Nonlin(torch.autograd.Function):
@@ -125,11 +135,11 @@ class Nonlin(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        if incoming is None:  # As in torch, no gradient does not turn into zeros.
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_output is None:  # As in torch, no gradient does not turn into zeros.
             return (None,) * len(ctx.needs_input_grad)
         call, numbers = ctx.work
-        return None, *call.gradients((*ctx.saved_tensors, incoming), numbers)
+        return None, *call.gradients((*ctx.saved_tensors, grad_output), numbers)
 
 
 _record = direct_apply(Nonlin)

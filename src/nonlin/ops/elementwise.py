@@ -13,12 +13,12 @@ from nonlin.kernels.launcher import Plan, plan_for
 from nonlin.kernels.operands import Numbers, Tensors, joined, split
 from nonlin.kernels.outputs import Output
 from nonlin.kernels.promotion import result_dtype
-from nonlin.ops import noise, torch_route
+from nonlin.ops import fallback, noise
 from nonlin.ops.calls import Call, Gradients, Reads
+from nonlin.ops.dispatch_cache import PreparedCall, finished
 from nonlin.ops.guard import saved_tensor_hooks, uses_kernel
 from nonlin.ops.in_place import InPlace, through_a_copy
 from nonlin.ops.observing import OBSERVERS, is_observed, show
-from nonlin.ops.shortcuts import Ready, finished
 
 
 def pointwise(formula: Formula, *values: Any, inplace: bool = False) -> Tensor:
@@ -28,7 +28,7 @@ def pointwise(formula: Formula, *values: Any, inplace: bool = False) -> Tensor:
 
 def prepare_pointwise(
     formula: Formula, values: Sequence[Any], inplace: bool = False, sources: Sequence[Any] = ()
-) -> Tensor | Ready:
+) -> Tensor | PreparedCall:
     """`pointwise`, short of running a kernel.
 
     If some values are other shapes of a vector, `sources` has the values with those vectors in
@@ -43,7 +43,7 @@ def prepare_pointwise(
             return through_a_copy(partial(pointwise, formula), values)
         return InPlace.ready(Pointwise(formula), values)
     if not uses_kernel(*values):
-        return torch_route.apply(formula.key, values)
+        return fallback.apply(formula.key, values)
     if not sources:
         return Call.ready(Pointwise(formula), values)
     pairs = enumerate(zip(values, sources, strict=True))
@@ -56,7 +56,7 @@ class _Reshaping(Call):
 
     def apply(self, tensors: Tensors, numbers: Numbers) -> Tensor:
         if self.has_gradients and saved_tensor_hooks():
-            # A checkpoint's other run may take the torch route, which saves the views.
+            # A checkpoint's other run may take the fallback, which saves the views.
             views = self.operation.seen(joined(self.is_number, tensors, numbers))
             return finished(Call.ready(Pointwise(self.operation.formula), views))
         return Call.apply(self, tensors, numbers)
@@ -85,22 +85,26 @@ class Pointwise(NamedTuple):
         )
 
     def gradient_plan(
-        self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
+        self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Plan:
         if self._is_identity():
             return lambda tensors, numbers: tensors[-1:]
-        like = list(compress(values, wanted))
-        return plan_for(self.formula.gradient(wanted), [*self.seen(values), incoming], like)
+        like = list(compress(values, needs_input_grad))
+        return plan_for(
+            self.formula.gradient(needs_input_grad), [*self.seen(values), grad_output], like
+        )
 
     def gradients_in_torch(
-        self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
+        self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Gradients:
         if self._is_identity():
-            return [incoming]
+            return [grad_output]
         formula, seen = self.formula, self.seen(values)
         if formula.noise is not None:
-            formula, seen = noise.as_input(formula, seen, incoming)
-        found = torch_route.gradients(formula.key, seen, wanted, incoming, incoming.dtype)
+            formula, seen = noise.as_input(formula, seen, grad_output)
+        found = fallback.gradients(
+            formula.key, seen, needs_input_grad, grad_output, grad_output.dtype
+        )
         pairs = zip(found, values, strict=True)
         return [gradient.reshape_as(value) for gradient, value in pairs if gradient is not None]
 

@@ -27,12 +27,14 @@ class _Gather(NamedTuple):
         return lambda tensors, numbers: (tensors[0][tensors[1]],)
 
     def gradient_plan(
-        self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
+        self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Plan:
-        return lambda tensors, numbers: self.gradients_in_torch(tensors, wanted, tensors[-1])
+        return lambda tensors, numbers: self.gradients_in_torch(
+            tensors, needs_input_grad, tensors[-1]
+        )
 
     def gradients_in_torch(
-        self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
+        self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Any:
-        zeros = incoming.new_zeros(self.rows, incoming.shape[1])
-        return [zeros.index_put_((values[1],), incoming, accumulate=True)]
+        zeros = grad_output.new_zeros(self.rows, grad_output.shape[1])
+        return [zeros.index_put_((values[1],), grad_output, accumulate=True)]

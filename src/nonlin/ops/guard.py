@@ -89,7 +89,7 @@ def is_plain_weight(tensor: Any) -> bool:
 
 
 def is_traced() -> bool:
-    """Whether something rules a kernel out that a `recogniser` would not notice."""
+    """Whether something rules a kernel out that a `tensor_guard` would not notice."""
     return bool(
         is_dynamo_compiling()
         or _dispatch_modes()
@@ -132,7 +132,7 @@ class _Served(dict[int, str | None]):
 _SERVED = _Served()
 
 
-def recogniser(models: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+def tensor_guard(models: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
     """A quick test that a kernel may touch other tensors just as it may these.
 
     They have the same types, dispatch keys, dtypes, devices, shapes, strides and needs of a
@@ -143,7 +143,7 @@ def recogniser(models: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
         *models, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
 
-    def recognises(tensors: Sequence[Tensor]) -> bool:
+    def passes(tensors: Sequence[Tensor]) -> bool:
         for tensor in tensors:
             if tensor.is_nested:  # `matches` would abort.
                 return False
@@ -155,7 +155,7 @@ def recogniser(models: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
                 return False
         return True
 
-    return recognises
+    return passes
 
 
 # `accelerate` may make these properties of `FunctionMeta`, to see a Function start.
@@ -202,7 +202,7 @@ def is_surely_writable(tensor: Tensor) -> bool:
     return is_ordinary_view and not tensor._base.is_leaf
 
 
-def records(values: Iterable[Any]) -> bool:
+def needs_grad(values: Iterable[Any]) -> bool:
     """Whether autograd has to record an operation on these tensors and floats."""
     if is_grad_enabled():
         for value in values:
@@ -211,7 +211,7 @@ def records(values: Iterable[Any]) -> bool:
     return False
 
 
-def is_watched(module: torch.nn.Module) -> bool:
+def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module runs anything besides its class's forward."""
     return bool(
         module._forward_hooks
@@ -236,7 +236,7 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def age_of(node: Any) -> int:
+def sequence_nr(node: Any) -> int:
     """An autograd node's place in the order in which its thread made them."""
     return node._sequence_nr()
 
@@ -255,7 +255,7 @@ def saved_result(node: Any) -> Any:
     return getattr(node, "_raw_saved_result", None)
 
 
-def has_hooks(slot: Any) -> bool:
+def has_unpack_hook(slot: Any) -> bool:
     return slot.unpack_hook is not None
 
 

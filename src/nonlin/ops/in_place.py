@@ -12,8 +12,8 @@ from nonlin.kernels.operands import Numbers, Tensors, joined, split
 from nonlin.kernels.outputs import dense_strides
 from nonlin.kernels.promotion import result_dtype
 from nonlin.ops.calls import Call, Nonlin
-from nonlin.ops.guard import direct_apply, is_surely_writable, records, version
-from nonlin.ops.shortcuts import finished
+from nonlin.ops.dispatch_cache import finished
+from nonlin.ops.guard import direct_apply, is_surely_writable, needs_grad, version
 
 
 def through_a_copy(function: Callable[..., Tensor], values: Sequence[Any]) -> Tensor:
@@ -48,7 +48,7 @@ class InPlace(Call):
 def _leave_alone(x: Tensor, others: Tensors) -> bool:
     """Whether writing x changes none of the others, and they add no history that x lacks."""
     storages = [other.untyped_storage() for other in others]
-    return x.untyped_storage() not in storages and (x.requires_grad or not records(others))
+    return x.untyped_storage() not in storages and (x.requires_grad or not needs_grad(others))
 
 
 class NonlinInPlace(torch.autograd.Function):

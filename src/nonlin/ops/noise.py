@@ -37,7 +37,7 @@ def dropped(formula: Formula) -> Formula:
 
 
 def as_input(formula: Formula, values: Sequence[Any], like: Tensor) -> tuple[Formula, list[Any]]:
-    """For the torch route: the same random numbers, drawn into a tensor that is one more value."""
+    """For the fallback: the same random numbers, drawn into a tensor that is one more value."""
     if "noise as input" not in formula.cache:
         body = substitute(formula.body, {NOISE: _DRAWN})
         formula.cache["noise as input"] = Formula([*formula.variables, _DRAWN], [body])

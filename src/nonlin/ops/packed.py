@@ -13,10 +13,10 @@ from nonlin.kernels.launcher import Plan, kernel_into, plan_for
 from nonlin.kernels.operands import Numbers, Tensors, joined
 from nonlin.kernels.outputs import Output
 from nonlin.ops.calls import Call, Gradients, Reads
+from nonlin.ops.dispatch_cache import PreparedCall, finished
 from nonlin.ops.elementwise import Pointwise, prepare_pointwise
 from nonlin.ops.guard import uses_kernel
 from nonlin.ops.observing import OBSERVERS, is_observed, show
-from nonlin.ops.shortcuts import Ready, finished
 
 
 class Cut(NamedTuple):
@@ -36,7 +36,9 @@ class Cut(NamedTuple):
         return lambda packed: [raw_view(packed, *part) for part in parts]
 
 
-def prepare_packed(formula: Formula, packed: Tensor, cut: Cut, *parameters: Any) -> Tensor | Ready:
+def prepare_packed(
+    formula: Formula, packed: Tensor, cut: Cut, *parameters: Any
+) -> Tensor | PreparedCall:
     """Left to autograd, each part's gradient would be padded with zeros and the results added."""
     operation, values = _Packed(formula, cut), (packed, *parameters)
     if OBSERVERS and is_observed():
@@ -63,12 +65,12 @@ class _Packed(NamedTuple):
         return lambda tensors, numbers: plan(parts(tensors[0]), numbers)
 
     def gradient_plan(
-        self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
+        self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Plan:
         allocate = Output.like(values[0]).allocator()
         model = torch.empty_like(values[0], device="meta")
         formula = self.formula.gradient(self._inputs())
-        kernel = kernel_into(formula, [*self.unpacked(values), incoming], self.cut.of(model))
+        kernel = kernel_into(formula, [*self.unpacked(values), grad_output], self.cut.of(model))
         parts, gradients = self.cut.for_kernels(values[0]), self.cut.for_kernels(model)
 
         def run(tensors: Tensors, numbers: Numbers) -> Tensors:
@@ -79,10 +81,12 @@ class _Packed(NamedTuple):
         return run
 
     def gradients_in_torch(
-        self, values: Sequence[Any], wanted: tuple[bool, ...], incoming: Tensor
+        self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Gradients:
         unpacked = self.unpacked(values)
-        parts: Any = Pointwise(self.formula).gradients_in_torch(unpacked, self._inputs(), incoming)
+        parts: Any = Pointwise(self.formula).gradients_in_torch(
+            unpacked, self._inputs(), grad_output
+        )
         whole = parts[0].new_zeros(values[0].shape)
         for index, part in enumerate(parts):
             self.cut.of(whole)[index].copy_(part)

@@ -41,7 +41,7 @@ def may_be_recomputed(tensor: Tensor) -> bool:
 def costs_nothing_to_save(tensor: Tensor, since: int) -> bool:
     """Whether its own node has saved it, or a kernel that reads it could be repeated too."""
     node = tensor.grad_fn
-    if type(tensor) is not Tensor or node is None or guard.age_of(node) < since:
+    if type(tensor) is not Tensor or node is None or guard.sequence_nr(node) < since:
         return False
     if not may_be_recomputed(tensor):
         return guard.saved_result(node) is not None
@@ -99,7 +99,7 @@ def _pack(since: int, outer: guard.Hooks | None, tensor: Tensor) -> _Saved:
             source.users += 1
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
             return _Saved(lambda: source.get().as_strided(*geometry), source.kernels)
-    if (node := tensor.grad_fn) and guard.age_of(node) == internals.next_sequence_nr() - 1:
+    if (node := tensor.grad_fn) and guard.sequence_nr(node) == internals.next_sequence_nr() - 1:
         tensor = tensor.detach()  # An output would keep its own node alive.
     saved = _held(tensor) if outer is None else _Saved(partial(outer[1], outer[0](tensor)))
     if _is_vector(tensor):
@@ -150,7 +150,7 @@ def _recomputation(tensor: Tensor, since: int) -> _Saved | None:
 
 def _output_of(node: Any, since: int) -> _Saved | None:
     """All who need a node's output share one recomputation."""
-    if node is None or guard.age_of(node) < since or "nonlin edited" in node.metadata:
+    if node is None or guard.sequence_nr(node) < since or "nonlin edited" in node.metadata:
         return None
     known = node.metadata.get("nonlin output")
     try:
@@ -191,7 +191,7 @@ def _in_slot(slot: Any) -> _Saved | None:
     """None where someone else's hooks have it, since they may give it out only once."""
     content: Any = slot.data
     if not isinstance(content, _Saved):
-        if guard.has_hooks(slot) or content is None:
+        if guard.has_unpack_hook(slot) or content is None:
             return None
         vector = content if _is_vector(content) else None
         content = _held(content)

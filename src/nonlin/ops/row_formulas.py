@@ -14,13 +14,13 @@ from nonlin.formula.primitives import plus, times
 from nonlin.formula.reductions import COUNT, row_sum
 from nonlin.kernels.plain import SIXTEEN_BIT, constant_to_compiler
 from nonlin.kernels.promotion import result_dtype
-from nonlin.ops import torch_route
+from nonlin.ops import fallback
+from nonlin.ops.dispatch_cache import PreparedCall
 from nonlin.ops.guard import uses_kernel
-from nonlin.ops.rowwise import INCOMING, RowOperation, by_autograd, prepare_rowwise
-from nonlin.ops.shortcuts import Ready
+from nonlin.ops.rowwise import GRAD_OUTPUT, RowOperation, by_autograd, prepare_rowwise
 
 
-def prepare_row_formula(formula: Formula, values: Sequence[Any]) -> Tensor | Ready:
+def prepare_row_formula(formula: Formula, values: Sequence[Any]) -> Tensor | PreparedCall:
     """The result, or a kernel's call that is ready to give it."""
     x, tensors = values[0], [each for each in values if isinstance(each, Tensor)]
     if not x.ndim or torch.broadcast_shapes(*[each.shape for each in tensors]) != x.shape:
@@ -64,7 +64,7 @@ def _gradients(formula: Formula) -> tuple[Node, ...]:
     for name, reduction in stages.items():
         meanings[name] = substitute(reduction, meanings)
     # Each part of the graph, and the gradient that it gets.
-    parts = [(INCOMING, body)]
+    parts = [(GRAD_OUTPUT, body)]
 
     def gradient(variable: Node) -> Node:
         terms = [times(outer, derivative(part, variable)) for outer, part in parts]
@@ -92,10 +92,10 @@ def _in_torch(key: str, dtype: torch.dtype, *values: Any) -> Tensor:
     ]
     *stages, (_, last) = _stage_keys(key)
     for op, stage in stages:
-        terms = torch_route.apply(stage, given)
+        terms = fallback.apply(stage, given)
         is_sum = op == "row_sum" or not x.shape[-1]
         given.append(terms.sum(-1, keepdim=True) if is_sum else terms.amax(-1, keepdim=True))
-    return torch_route.apply(last, given).to(dtype)
+    return fallback.apply(last, given).to(dtype)
 
 
 @constant_to_compiler

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from nonlin.studies.candidate import Candidate, as_candidates
 from nonlin.studies.checks import count, one_of, rate_grid, require
-from nonlin.studies.contestant import Contestant, contestants
+from nonlin.studies.rate_sweep import RateSweep, sweeps
 from nonlin.studies.report import Comparison
 from nonlin.studies.runner import Runner
-from nonlin.studies.standing import Standing, standings
 from nonlin.studies.task import Run, Task
 from nonlin.studies.tasks import make_task
 
@@ -48,13 +48,13 @@ def compare(
             and version.
     """
     require("scipy", "joblib")
-    entered = contestants(activations)
+    entered = as_candidates(activations)
     if baseline is not None:
         one_of("baseline", baseline, [each.name for each in entered])
     task = make_task(data, y, options, store)
     rates, used_seeds = grid(task, lrs, seeds)
-    for contestant in entered:
-        task.check(contestant)
+    for candidate in entered:
+        task.check(candidate)
     with Runner(task, store, jobs, progress) as runner:
         ranked = contest(runner, entered, rates, used_seeds)
     return Comparison(runner, entered, ranked, rates, [] if baseline is None else [baseline])
@@ -67,9 +67,9 @@ def grid(task: Task, lrs: Any, seeds: int | None) -> tuple[list[float], range]:
 
 
 def contest(
-    runner: Runner, entered: Sequence[Contestant], lrs: Sequence[float], seeds: Sequence[int]
-) -> list[Standing]:
+    runner: Runner, entered: Sequence[Candidate], lrs: Sequence[float], seeds: Sequence[int]
+) -> list[RateSweep]:
     runs = [Run(each, seed, lr) for each in entered for lr in lrs for seed in seeds]
     results = iter(runner.results(runs, "Training"))
     grids = {each.name: [[next(results) for _ in seeds] for _ in lrs] for each in entered}
-    return standings(grids, 1 if runner.task.higher_is_better else -1)
+    return sweeps(grids, 1 if runner.task.higher_is_better else -1)

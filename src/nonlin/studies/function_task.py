@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nonlin.studies.contestant import Contestant
+from nonlin.studies.candidate import Candidate
 from nonlin.studies.fingerprint import fingerprint
 from nonlin.studies.task import Result, Run, Task
 
@@ -41,7 +41,7 @@ class FunctionTask(Task):
         version = fingerprint(self.function) if self.version is None else str(self.version)
         return {"task": "function", "function": version}
 
-    def check(self, contestant: Contestant) -> None:
+    def check(self, candidate: Candidate) -> None:
         """Initialisation is the function's own affair."""
 
     def train(self, runs: Sequence[Run]) -> list[Result]:
@@ -50,7 +50,7 @@ class FunctionTask(Task):
         # A function that forgets to use its seed is still repeatable, and paired.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(run.seed)
-            scores = self.function(_argument(run.contestant), run.seed, run.lr)
+            scores = self.function(_argument(run.candidate), run.seed, run.lr)
         seconds = perf_counter() - start
         if not isinstance(scores, Mapping):
             return [Result(_number(scores), seconds=seconds)]
@@ -62,12 +62,12 @@ class FunctionTask(Task):
         return [Result(_number(scores["validation"]), test, train, curve, seconds)]
 
 
-def _argument(contestant: Contestant) -> Callable[..., Any]:
-    if contestant.original is not None:
-        return copy.deepcopy(contestant.original)
-    if not contestant.values and not contestant.learned:
-        return contestant.activation.gated if contestant.gated else contestant.activation
-    return contestant.module().gated if contestant.gated else contestant.module()
+def _argument(candidate: Candidate) -> Callable[..., Any]:
+    if candidate.original is not None:
+        return copy.deepcopy(candidate.original)
+    if not candidate.values and not candidate.learned:
+        return candidate.activation.gated if candidate.gated else candidate.activation
+    return candidate.module().gated if candidate.gated else candidate.module()
 
 
 def _number(score: Any) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonlin.studies.standing import Standing
+from nonlin.studies.rate_sweep import RateSweep
 
 ALPHA = 0.05
 
@@ -41,7 +41,7 @@ def interval(values: np.ndarray, alpha: float) -> Interval:
     return Interval(mean, mean - half, mean + half)
 
 
-def difference(first: Standing, second: Standing, alpha: float) -> Interval:
+def difference(first: RateSweep, second: RateSweep, alpha: float) -> Interval:
     """First minus second, paired by seed and block.
 
     A lead has to hold against every rate that the other might as well have been tuned to.

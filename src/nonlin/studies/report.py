@@ -12,10 +12,10 @@ import numpy as np
 from nonlin.display import Figure, Report, Table
 from nonlin.measure.timing import format_seconds
 from nonlin.studies import plots
-from nonlin.studies.contestant import Contestant
+from nonlin.studies.candidate import Candidate
 from nonlin.studies.intervals import ALPHA, Interval, difference, interval
+from nonlin.studies.rate_sweep import RateSweep
 from nonlin.studies.runner import Runner
-from nonlin.studies.standing import Standing
 from nonlin.studies.task import Task
 
 
@@ -49,8 +49,8 @@ class Comparison(Report):
     def __init__(
         self,
         runner: Runner,
-        entered: Sequence[Contestant],
-        ranked: Sequence[Standing],
+        entered: Sequence[Candidate],
+        ranked: Sequence[RateSweep],
         lrs: Sequence[float],
         baselines: Sequence[str] = (),
     ) -> None:
@@ -94,31 +94,31 @@ class Comparison(Report):
             lead.low > 0 for lead in own
         )
 
-    def _beats_guessing(self, standing: Standing, task: Task, tried: int) -> bool:
+    def _beats_guessing(self, sweep: RateSweep, task: Task, tried: int) -> bool:
         """Otherwise the activation that learns least would win on noise, by overfitting least."""
-        if task.guess is None or standing.failed:
-            return not standing.failed
-        lead = standing.test[standing.best] - self._sign * np.array(task.guess)
+        if task.guess is None or sweep.failed:
+            return not sweep.failed
+        lead = sweep.test[sweep.best] - self._sign * np.array(task.guess)
         return interval(lead, ALPHA / tried).low > 0
 
-    def _entry(self, standing: Standing, parameters: int | None) -> Entry:
-        best, sign = standing.best, self._sign
-        sound = [run for run in standing.results[best] if not run.diverged]
-        scores = standing.test[best] * (math.nan if standing.failed else sign)
+    def _entry(self, sweep: RateSweep, parameters: int | None) -> Entry:
+        best, sign = sweep.best, self._sign
+        sound = [run for run in sweep.results[best] if not run.diverged]
+        scores = sweep.test[best] * (math.nan if sweep.failed else sign)
         gaps = [sign * (r.train - statistics.fmean(r.test)) for r in sound if r.train is not None]
         steps = zip(*(run.curve for run in sound), strict=False)
-        validation = np.where(standing.diverged.all(1), np.nan, standing.validation.mean(1))
+        validation = np.where(sweep.diverged.all(1), np.nan, sweep.validation.mean(1))
         return Entry(
-            standing.name,
+            sweep.name,
             self.lrs[best],
             *interval(scores, ALPHA).within(*self._range),
             gap=_mean(gaps),
-            diverged=int(standing.diverged[best].sum()),
+            diverged=int(sweep.diverged[best].sum()),
             parameters=parameters,
             seconds=_mean(run.seconds for run in sound if run.seconds is not None),
             test_by_seed=scores.mean(1).tolist(),
             validation_by_lr=(sign * validation).tolist(),
-            diverged_by_lr=standing.diverged.sum(1).tolist(),
+            diverged_by_lr=sweep.diverged.sum(1).tolist(),
             curve=[(each[0][0], statistics.fmean(loss for _, loss in each)) for each in steps],
         )
 

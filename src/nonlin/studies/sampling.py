@@ -10,8 +10,8 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from nonlin.studies.contestant import Contestant
-from nonlin.studies.screening import Screen, candidate, fingerprint
+from nonlin.studies.candidate import Candidate
+from nonlin.studies.screening import Screen, candidate_for, fingerprint
 from nonlin.studies.space import chosen
 from nonlin.studies.store import FORMAT, Store, check_same
 
@@ -23,7 +23,7 @@ _ROUND = 16
 _PATIENCE = 1000
 
 # The score of each candidate, where higher is better, or None if it diverged.
-type Scorer = Callable[[Sequence[Contestant]], dict[str, float | None]]
+type Scorer = Callable[[Sequence[Candidate]], dict[str, float | None]]
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ class Sampling:
         """Go on until the study has `wanted` candidates. Returns every worker's scores."""
         running = self._candidates(TrialState.RUNNING) if self._owner else []
         interrupted = [each for each in running if each.user_attrs["owner"] == self._owner]
-        proposed = {each.number: candidate(each.user_attrs["formula"]) for each in interrupted}
+        proposed = {each.number: candidate_for(each.user_attrs["formula"]) for each in interrupted}
         while proposed := proposed or self._propose(wanted):
             scores = score([*proposed.values()])
             for number, found in proposed.items():
@@ -74,8 +74,8 @@ class Sampling:
         finished = self._candidates(TrialState.COMPLETE, TrialState.PRUNED)
         return {each.user_attrs["formula"]: each.value for each in finished}
 
-    def _propose(self, wanted: int) -> dict[int, Contestant]:
-        proposed: dict[int, Contestant] = {}
+    def _propose(self, wanted: int) -> dict[int, Candidate]:
+        proposed: dict[int, Candidate] = {}
         dropped = 0
         while len(proposed) < _ROUND and dropped < _PATIENCE:
             if len(self._candidates()) >= wanted:

@@ -8,32 +8,32 @@ import numpy as np
 
 from nonlin.activations.activation import Activation
 from nonlin.activations.registry import get
-from nonlin.studies.contestant import Contestant
+from nonlin.studies.candidate import Candidate
 
 # Symmetric about zero, and off the round numbers where kinks lie.
 _POSITIVE = np.geomspace(0.0113, 6.07, 32)
 _PROBES = np.concatenate([-_POSITIVE[::-1], _POSITIVE])
 
 
-def candidate(text: str) -> Contestant:
+def candidate_for(text: str) -> Candidate:
     activation = get(text)
-    return Contestant(text, activation, learned=tuple(activation.defaults))
+    return Candidate(text, activation, learned=tuple(activation.defaults))
 
 
 class Screen:
-    def __init__(self, known: Iterable[Contestant]) -> None:
+    def __init__(self, known: Iterable[Candidate]) -> None:
         self.dropped = Counter(dict.fromkeys(("duplicate", "constant", "linear", "non-finite"), 0))
         self.seen = {fingerprint(each.activation) for each in known}
 
-    def admit(self, text: str) -> Contestant | None:
+    def admit(self, text: str) -> Candidate | None:
         """None if it is dropped."""
-        found = candidate(text)
+        found = candidate_for(text)
         if reason := self._fault(found):
             self.dropped[reason] += 1
             return None
         return found
 
-    def _fault(self, found: Contestant) -> str | None:
+    def _fault(self, found: Candidate) -> str | None:
         values = found.activation(_PROBES)
         if not np.isfinite(values).all():
             return "non-finite"

@@ -8,11 +8,11 @@ import numpy as np
 from nonlin.activations.module import ActivationModule
 from nonlin.display import Figure, Table
 from nonlin.studies import plots
-from nonlin.studies.contestant import Contestant
-from nonlin.studies.heats import BASELINES, Shortlist
+from nonlin.studies.candidate import Candidate
+from nonlin.studies.rate_sweep import RateSweep
 from nonlin.studies.report import Comparison
+from nonlin.studies.rounds import BASELINES, Shortlist
 from nonlin.studies.runner import Runner
-from nonlin.studies.standing import Standing
 
 
 class Search(Comparison):
@@ -23,8 +23,8 @@ class Search(Comparison):
     def __init__(
         self,
         runner: Runner,
-        entered: Sequence[Contestant],
-        ranked: Sequence[Standing],
+        entered: Sequence[Candidate],
+        ranked: Sequence[RateSweep],
         lrs: Sequence[float],
         found: Shortlist,
     ) -> None:

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from nonlin.studies.candidate import as_candidates
 from nonlin.studies.checks import count, require
 from nonlin.studies.comparison import contest, grid
-from nonlin.studies.contestant import contestants
-from nonlin.studies.heats import BASELINES, Plan, shortlist
+from nonlin.studies.rounds import BASELINES, Plan, shortlist
 from nonlin.studies.runner import Runner
 from nonlin.studies.search_report import Search
 from nonlin.studies.tasks import make_task
@@ -52,6 +52,6 @@ def search(
     rates, fresh_seeds = grid(task, lrs, seeds)
     with Runner(task, store, jobs, progress) as runner:
         found = shortlist(runner, plan, rates)
-        entered = [*contestants(BASELINES), *found.finalists]
+        entered = [*as_candidates(BASELINES), *found.finalists]
         ranked = contest(runner, entered, rates, fresh_seeds)
     return Search(runner, entered, ranked, rates, found)

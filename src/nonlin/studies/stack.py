@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from nonlin.kernels.plain import evaluate
-from nonlin.studies.contestant import Contestant
+from nonlin.studies.candidate import Candidate
 from nonlin.studies.task import Run
 
 
 @dataclass(frozen=True)
-class Shape:
+class LayerSizes:
     inputs: int
     hidden: tuple[int, ...]
     outputs: int
@@ -29,23 +29,23 @@ class Shape:
     def parameters(self) -> int:
         return sum(rows * (columns + 1) for rows, columns in self.matrices)
 
-    def as_gated(self) -> "Shape":
+    def as_gated(self) -> "LayerSizes":
         """Narrowed in proportion, until it is nearest to this one's number of parameters."""
         widths = [1] * len(self.hidden)
-        shapes = [Shape(self.inputs, tuple(widths), self.outputs, gated=True)]
+        shapes = [LayerSizes(self.inputs, tuple(widths), self.outputs, gated=True)]
         while shapes[-1].parameters < self.parameters:
             widths[min(range(len(widths)), key=lambda i: widths[i] / self.hidden[i])] += 1
-            shapes = [shapes[-1], Shape(self.inputs, tuple(widths), self.outputs, gated=True)]
+            shapes = [shapes[-1], LayerSizes(self.inputs, tuple(widths), self.outputs, gated=True)]
         return min(shapes, key=lambda shape: abs(shape.parameters - self.parameters))
 
 
-def initial_weights(shape: Shape, run: Run) -> list[Tensor]:
+def initial_weights(shape: LayerSizes, run: Run) -> list[Tensor]:
     """Normal draws that depend on the seed alone, times the gain after each activation.
 
     The last layer starts small, or the heavy tails of gated units would begin with a huge loss.
     """
     generator = torch.Generator().manual_seed(run.seed)
-    gains = [1.0, *[run.contestant.gain] * len(shape.hidden)]
+    gains = [1.0, *[run.candidate.gain] * len(shape.hidden)]
     gains[-1] /= shape.hidden[-1] ** 0.5
     return [
         torch.randn(size, generator=generator, dtype=torch.float32) * (gain / size[1] ** 0.5)
@@ -60,7 +60,7 @@ class Stack:
     `is_brief` would not earn back the time that new formulas' kernels take to compile.
     """
 
-    def __init__(self, shape: Shape, runs: Sequence[Run], is_brief: bool = False) -> None:
+    def __init__(self, shape: LayerSizes, runs: Sequence[Run], is_brief: bool = False) -> None:
         self._activate = _without_compiling if is_brief else _activate
         layers = zip(*(initial_weights(shape, run) for run in runs), strict=True)
         self.weights = [torch.stack(layer).requires_grad_() for layer in layers]
@@ -68,15 +68,15 @@ class Stack:
         lrs = self.weights[0].new_tensor([run.lr for run in runs]).view(-1, 1, 1)
         self.trained = [(tensor, lrs) for tensor in self.weights + self.biases]
 
-        groups = itertools.groupby(run.contestant for run in runs)
+        groups = itertools.groupby(run.candidate for run in runs)
         self._contestants, self._sizes = zip(*[(c, len([*g])) for c, g in groups], strict=True)
         parts = list(zip(self._contestants, lrs.split(self._sizes), strict=True))
         self._values = [[self._start(*part) for part in parts] for _ in shape.hidden]
 
-    def _start(self, contestant: Contestant, lrs: Tensor) -> dict[str, object]:
-        values = dict(contestant.values)
-        for name in contestant.learned:
-            values[name] = torch.full_like(lrs, contestant.start[name], requires_grad=True)
+    def _start(self, candidate: Candidate, lrs: Tensor) -> dict[str, object]:
+        values = dict(candidate.values)
+        for name in candidate.learned:
+            values[name] = torch.full_like(lrs, candidate.start[name], requires_grad=True)
             self.trained.append((values[name], lrs))
         return values
 
@@ -92,14 +92,14 @@ class Stack:
         return torch.bmm(self.weights[-1], x).add_(self.biases[-1])
 
 
-def _activate(contestant: Contestant, x: Tensor, values: dict) -> Tensor:
-    if contestant.gated:
-        return contestant.activation.gated(x, layout="first", dim=1, **values)
-    return contestant.activation(x, **values)
+def _activate(candidate: Candidate, x: Tensor, values: dict) -> Tensor:
+    if candidate.gated:
+        return candidate.activation.gated(x, layout="first", dim=1, **values)
+    return candidate.activation(x, **values)
 
 
-def _without_compiling(contestant: Contestant, x: Tensor, values: dict) -> Tensor:
-    bound = None if contestant.gated else contestant.activation.bound(**values)
+def _without_compiling(candidate: Candidate, x: Tensor, values: dict) -> Tensor:
+    bound = None if candidate.gated else candidate.activation.bound(**values)
     if bound is None:
-        return _activate(contestant, x, values)
+        return _activate(candidate, x, values)
     return evaluate(bound[0].key, (x, *bound[1]), x.dtype)

@@ -123,7 +123,7 @@ class Store:
         self._database.close()
 
     def _key(self, run: Run) -> tuple[Any, ...]:
-        who = run.contestant
+        who = run.candidate
         # Within one call, names are distinct.
         definition = who.definition if self.path else ""
         return who.name, definition, run.seed, run.lr, run.share, int(run.tested)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from nonlin.studies.adam import StackedAdam
+from nonlin.studies.candidate import Candidate
 from nonlin.studies.checks import count, listed, one_of
-from nonlin.studies.contestant import Contestant
 from nonlin.studies.dataset import Dataset
 from nonlin.studies.splits import Split, make_splits, split_rows
-from nonlin.studies.stack import Shape, Stack
+from nonlin.studies.stack import LayerSizes, Stack
 from nonlin.studies.task import DIVERGED, Result, Run, Task, block_scores
 
 # A job's parameters and one batch's activations, in all. More would only spill from the cache.
@@ -66,7 +66,7 @@ class TableTask(Task):
         parts, groups = split_rows(dataset), dataset.groups
         self.training, self.validation, self.test = make_splits(dataset, parts)
         self._test_groups = None if groups is None else torch.from_numpy(groups[parts[2]])
-        plain = Shape(self.training.x.shape[1], widths, self.classes or 1)
+        plain = LayerSizes(self.training.x.shape[1], widths, self.classes or 1)
         count("The number of parameters", plain.parameters, 1, _MOST_PARAMETERS)
         self.shapes = {False: plain, True: plain.as_gated()}
         guessed = self._scores(*self._outcomes(self._guessed(self.test), self.test.y), self.test.y)
@@ -89,14 +89,14 @@ class TableTask(Task):
             f"Hidden widths {', '.join(map(str, widths))}; {steps:,} Adam steps of {batch} rows."
         )
 
-    def parameters(self, contestant: Contestant) -> int:
-        shape = self.shapes[contestant.gated]
-        return shape.parameters + len(contestant.learned) * len(shape.hidden)
+    def parameters(self, candidate: Candidate) -> int:
+        shape = self.shapes[candidate.gated]
+        return shape.parameters + len(candidate.learned) * len(shape.hidden)
 
     def jobs(self, runs: Sequence[Run], workers: int) -> list[list[Run]]:
         def kind(run: Run) -> object:
             # Where the cost of a step is reported, a job has only one activation.
-            return run.share, run.contestant if run.tested else run.contestant.gated
+            return run.share, run.candidate if run.tested else run.candidate.gated
 
         groups = [list(group) for _, group in itertools.groupby(runs, kind)]
         size = self._together(self.shapes[False].parameters + self.batch * self._row_elements)
@@ -105,7 +105,7 @@ class TableTask(Task):
 
     def train(self, runs: Sequence[Run]) -> list[Result]:
         first = runs[0]
-        stack = Stack(self.shapes[first.contestant.gated], runs, self._is_brief(first))
+        stack = Stack(self.shapes[first.candidate.gated], runs, self._is_brief(first))
         steps, checkpoints = first.steps(self.steps), first.checkpoints(self.steps)
         adam = StackedAdam(stack.trained, steps)
         curves, times, watched = {}, [], self.validation.head(CURVE_ROWS)

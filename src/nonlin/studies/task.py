@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nonlin.formula import FormulaError
-from nonlin.studies.contestant import Contestant
+from nonlin.studies.candidate import Candidate
 
 # The test data are scored in this many parts, whose spread measures the luck of their draw.
 BLOCKS = 20
@@ -22,7 +22,7 @@ DIVERGED = 10
 
 @dataclass(frozen=True)
 class Run:
-    contestant: Contestant
+    candidate: Candidate
     seed: int
     lr: float
     # A search's trials take a share of the steps, and never touch the test data.
@@ -82,14 +82,14 @@ class Task(ABC):
         """The runs, in groups that train together."""
         return [[run] for run in runs]
 
-    def parameters(self, contestant: Contestant) -> int | None:
+    def parameters(self, candidate: Candidate) -> int | None:
         return None
 
-    def check(self, contestant: Contestant) -> None:
+    def check(self, candidate: Candidate) -> None:
         """Refuse one that cannot be built or initialised."""
-        if contestant.refusal is not None:
-            raise FormulaError(contestant.refusal)
-        _ = contestant.gain
+        if candidate.refusal is not None:
+            raise FormulaError(candidate.refusal)
+        _ = candidate.gain
 
 
 def block_scores(scores: Tensor, groups: Tensor | None = None) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from nonlin.studies.adam import StackedAdam
+from nonlin.studies.candidate import Candidate
 from nonlin.studies.checks import count
-from nonlin.studies.contestant import Contestant
 from nonlin.studies.task import BLOCKS, DIVERGED, Result, Run, Task, block_scores
 from nonlin.studies.transformer import HEAD_WIDTH, Transformer
 
@@ -74,12 +74,12 @@ class TextTask(Task):
             f"width {width}; {steps:,} Adam steps of {batch} windows of {context}."
         )
 
-    def parameters(self, contestant: Contestant) -> int:
-        return sum(each.numel() for each in Transformer(contestant, 0, *self._sizes).parameters())
+    def parameters(self, candidate: Candidate) -> int:
+        return sum(each.numel() for each in Transformer(candidate, 0, *self._sizes).parameters())
 
     def train(self, runs: Sequence[Run]) -> list[Result]:
         (run,) = runs
-        model = Transformer(run.contestant, run.seed, *self._sizes)
+        model = Transformer(run.candidate, run.seed, *self._sizes)
         steps, checkpoints = run.steps(self.steps), run.checkpoints(self.steps)
         adam = StackedAdam([(each, each.new_tensor(run.lr)) for each in model.parameters()], steps)
         windows = self.training.unfold(0, self.context + 1, 1)

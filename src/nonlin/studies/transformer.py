@@ -5,19 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nonlin.nn import FeedForward, LayerNorm
-from nonlin.studies.contestant import Contestant
+from nonlin.studies.candidate import Candidate
 
 HEAD_WIDTH = 16
 
 
 class Block(nn.Module):
-    def __init__(self, contestant: Contestant, width: int) -> None:
+    def __init__(self, candidate: Candidate, width: int) -> None:
         super().__init__()
         self.first_norm, self.second_norm = LayerNorm(width), LayerNorm(width)
         self.project = nn.Linear(width, 3 * width, bias=False)
         self.mix = nn.Linear(width, width, bias=False)
-        hidden = round(8 * width / 3) if contestant.gated else 4 * width
-        self.feed_forward = FeedForward(width, hidden, contestant.module(), contestant.gated, False)
+        hidden = round(8 * width / 3) if candidate.gated else 4 * width
+        self.feed_forward = FeedForward(width, hidden, candidate.module(), candidate.gated, False)
 
     def forward(self, x: Tensor) -> Tensor:
         heads = self.project(self.first_norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
@@ -29,15 +29,15 @@ class Block(nn.Module):
 
 class Transformer(nn.Module):
     def __init__(
-        self, contestant: Contestant, seed: int, symbols: int, width: int, layers: int, context: int
+        self, candidate: Candidate, seed: int, symbols: int, width: int, layers: int, context: int
     ) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             self.symbols, self.places = nn.Embedding(symbols, width), nn.Embedding(context, width)
-            self.blocks = nn.Sequential(*(Block(contestant, width) for _ in range(layers)))
+            self.blocks = nn.Sequential(*(Block(candidate, width) for _ in range(layers)))
             self.norm, self.head = LayerNorm(width), nn.Linear(width, symbols)
         self.float()
-        self._initialise(contestant.gain, seed, layers)
+        self._initialise(candidate.gain, seed, layers)
 
     @torch.no_grad()
     def _initialise(self, gain: float, seed: int, layers: int) -> None:

@@ -30,7 +30,7 @@ class Capacity:
 def estimate_capacity(
     runners: Mapping[str, Runner], memory: int, batch: int, device: str = "cpu"
 ) -> Capacity:
-    """Extrapolate from steps of `batch` samples and of twice as many. The runners are twins."""
+    """Extrapolate from steps of `batch` samples and of twice as many. The runners are copies."""
     first = next(iter(runners.values()))
     weights = sum(each.nbytes for each in (*first.model.parameters(), *first.model.buffers()))
     trained = [parameter.nbytes for parameter in first.parameters]

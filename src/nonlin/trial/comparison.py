@@ -13,7 +13,7 @@ from nonlin.trial.costs import measure_costs
 from nonlin.trial.report import Trial
 from nonlin.workloads.inputs import Inputs
 from nonlin.workloads.loading import Workload, blaming_the_model
-from nonlin.workloads.runner import Runner, twin
+from nonlin.workloads.runner import Runner, copy_sharing_weights
 from nonlin.workloads.training import Recipe
 
 # Beyond this many bytes, the tensors of a step are large enough for every kernel.
@@ -28,7 +28,7 @@ def run_trial(
     memory: int | None = None,
     announce: Callable[[str], object] = lambda _: None,
 ) -> Trial:
-    """Accelerate a twin of the workload's model, and compare it with a twin left as it was.
+    """Accelerate a copy of the workload's model, and compare it with a copy left as it was.
 
     Given `memory` in bytes, it also estimates the largest batch of each.
     """
@@ -36,9 +36,9 @@ def run_trial(
     autocast = recipe.device if recipe.autocast else None
     announce("Running the original")
     with blaming_the_model(f"cannot run {workload.name} on inputs of shape {inputs.describe()}"):
-        before = Runner(twin(workload.model).eval(), inputs, autocast)
+        before = Runner(copy_sharing_weights(workload.model).eval(), inputs, autocast)
         restore(before.model)
-        after = Runner(twin(before.model), inputs, autocast)
+        after = Runner(copy_sharing_weights(before.model), inputs, autocast)
         expected = results_of(before)
         is_narrow = recipe.autocast or workload.dtype.itemsize < 4
         exact = float32_results_of(before) if is_narrow else None

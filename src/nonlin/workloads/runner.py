@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from nonlin.workloads.inputs import Inputs
 
 
-def twin(model: nn.Module) -> nn.Module:
+def copy_sharing_weights(model: nn.Module) -> nn.Module:
     """A copy of the model that shares its parameters, and so takes next to no memory."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 class Runner:
-    """Runs a model on fixed inputs. It never writes a `.grad`, so twins do not meet.
+    """Runs a model on fixed inputs. It never writes a `.grad`, so copies do not meet.
 
     `autocast` is the device on which forward runs under bfloat16 autocast, if any.
     """

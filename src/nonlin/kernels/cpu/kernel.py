@@ -8,7 +8,7 @@ from nonlin.kernels.cpu.builder import F64, POINTER, VOID, Builder, Value, word
 from nonlin.kernels.cpu.jit import Code
 from nonlin.kernels.cpu.row import Row, Span
 from nonlin.kernels.cpu.storage import ELEMENTS, Stream
-from nonlin.kernels.cpu.sweep import Shape
+from nonlin.kernels.cpu.sweep import LoopShape
 from nonlin.kernels.cpu.target import Target
 from nonlin.kernels.cpu.tasks import worker
 from nonlin.kernels.layout import Access, Variant
@@ -24,7 +24,7 @@ def build(formula: Formula, variant: Variant, target: Target, widest: int, divid
     accesses = (*variant.inputs, *variant.outputs)
     keeps = any(node.op == "kept" for node in walk(program.outputs))
     vectors, keeps_order = _schedule(program, variant)
-    shape = Shape(target.lanes, max(1, min(vectors, widest // target.lanes)), divides)
+    shape = LoopShape(target.lanes, max(1, min(vectors, widest // target.lanes)), divides)
     module = ir.Module()
     with worker(module, target, program.flushes) as work:
         builder = work.builder

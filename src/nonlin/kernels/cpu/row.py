@@ -12,7 +12,7 @@ from nonlin.kernels.cpu.builder import F32, I1, I32, Builder, Value, word
 from nonlin.kernels.cpu.group import Group
 from nonlin.kernels.cpu.operations import emit, from_library_where
 from nonlin.kernels.cpu.storage import ELEMENTS, Rounding, Stream
-from nonlin.kernels.cpu.sweep import Shape, sweep
+from nonlin.kernels.cpu.sweep import LoopShape, sweep
 from nonlin.kernels.layout import Variant
 from nonlin.kernels.lowering import Program
 
@@ -48,7 +48,7 @@ class Row:
     """
 
     def __init__(
-        self, builder: Builder, program: Program, variant: Variant, span: Span, shape: Shape
+        self, builder: Builder, program: Program, variant: Variant, span: Span, shape: LoopShape
     ) -> None:
         self.builder, self.variant, self.span, self.shape = builder, variant, span, shape
         self.sources = dict(zip(program.variables, span.streams, strict=False))
@@ -124,7 +124,7 @@ class Row:
         unneeded = [reductions.neutral(op, 1) for op in reduced]
         with builder.only_if(self._is_needed(due, outputs), unneeded) as once:
             once.carried = sweep(
-                builder, self.span.count, Shape(lanes, vectors, divides), streams, reduced, body
+                builder, self.span.count, LoopShape(lanes, vectors, divides), streams, reduced, body
             )
         self.uniform |= {node: [total] for node, total in zip(due, once.carried, strict=True)}
         self.sources |= {output.node: output.stream for output in outputs if output.node in kept}

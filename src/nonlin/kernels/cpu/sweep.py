@@ -20,7 +20,7 @@ from nonlin.kernels.cpu.storage import Stream, size_of
 type Body = Callable[[Group, list[Stream], Value], list[list[Value]]]
 
 
-class Shape(NamedTuple):
+class LoopShape(NamedTuple):
     lanes: int
     vectors: int
     # Whether every row is a whole number of groups, so that no code for a remainder is needed.
@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 def sweep(
     builder: Builder,
     count: Value,
-    shape: Shape,
+    shape: LoopShape,
     streams: Sequence[tuple[Stream, str]],
     reduced: Sequence[str],
     body: Body,

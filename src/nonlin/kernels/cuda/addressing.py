@@ -8,12 +8,12 @@ accesses are aligned.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from nonlin.kernels.cuda.blocks import Block
+from nonlin.kernels.cuda.blocks import BlockShape
 from nonlin.kernels.cuda.text import Text
 from nonlin.kernels.layout import Layout, Tiling, Variant
 
 
-def geometry(variant: Variant, block: Block, layout: Layout, tiling: Tiling) -> dict[str, int]:
+def geometry(variant: Variant, block: BlockShape, layout: Layout, tiling: Tiling) -> dict[str, int]:
     """The kernel's integer arguments, which follow its operands. Their names never vary."""
     numbers = {"column_units": layout.columns // block.unit}
     if not block.is_flat:
@@ -33,7 +33,7 @@ def geometry(variant: Variant, block: Block, layout: Layout, tiling: Tiling) -> 
 class Addressing:
     """Writes the lines that find a program's tile, then its rows, then their columns."""
 
-    def __init__(self, text: Text, variant: Variant, block: Block) -> None:
+    def __init__(self, text: Text, variant: Variant, block: BlockShape) -> None:
         self.text, self.block, self.outer_axes = text, block, variant.outer_axes
         self.accesses = (*variant.inputs, *variant.outputs)
         # A block of one row needs no mask for it, and its row is a scalar.

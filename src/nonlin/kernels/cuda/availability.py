@@ -1,4 +1,4 @@
-"""Whether kernels can run on a GPU. Where they cannot, tensors take the torch route."""
+"""Whether kernels can run on a GPU. Where they cannot, tensors take the fallback."""
 
 import functools
 import importlib.util

@@ -22,7 +22,7 @@ _FEWEST_TERMS, _MOST_TERMS = 4, 256
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockShape:
     """What a kernel knows of a layout, beyond its variant. All else is an argument."""
 
     rows: int
@@ -51,7 +51,7 @@ def tile(layout: Layout, whole_rows: bool, sums_columns: bool) -> Tiling:
 
 def block_for(
     variant: Variant, layout: Layout, tiling: Tiling, whole_rows: bool, is_gradient: bool
-) -> Block:
+) -> BlockShape:
     longest = _LONGEST_HELD_GRADIENT_ROW if is_gradient else _LONGEST_HELD_ROW
     sweeps = whole_rows and tiling.columns > longest
     rows, columns = _height(tiling.columns), _SWEEP_WIDTH if sweeps else tiling.columns
@@ -66,7 +66,7 @@ def block_for(
     is_flat = not whole_rows and not variant.outer_axes
     if is_flat and unit < 8:  # One kernel serves all other lengths, as wide but for its last block.
         unit = 1
-    return Block(rows, columns, min(warps, _MOST_WARPS), is_flat, pieces, unit)
+    return BlockShape(rows, columns, min(warps, _MOST_WARPS), is_flat, pieces, unit)
 
 
 def _width(layout: Layout, whole_rows: bool) -> int:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from nonlin.formula import Formula
 from nonlin.formula.graph import REDUCTIONS, Node, rebuild, walk
 from nonlin.kernels.cuda.addressing import Addressing
-from nonlin.kernels.cuda.blocks import Block
+from nonlin.kernels.cuda.blocks import BlockShape
 from nonlin.kernels.cuda.operations import adapted, expression, filled
 from nonlin.kernels.cuda.text import Text
 from nonlin.kernels.layout import Variant
@@ -23,7 +23,7 @@ _REDUCTIONS = {
 }
 
 
-def source(formula: Formula, variant: Variant, block: Block, integers: Iterable[str]) -> str:
+def source(formula: Formula, variant: Variant, block: BlockShape, integers: Iterable[str]) -> str:
     """The function `nonlin_kernel`. It takes the inputs, the outputs, and these integers."""
     accesses = (*variant.inputs, *variant.outputs)
     operands = [f"operand{i}{'' if a.dtype else ': tl.float32'}" for i, a in enumerate(accesses)]
@@ -34,7 +34,7 @@ def source(formula: Formula, variant: Variant, block: Block, integers: Iterable[
 class _Body:
     """The work on one tile. Every value is a float32, int32 or boolean block of two dimensions."""
 
-    def __init__(self, formula: Formula, variant: Variant, block: Block) -> None:
+    def __init__(self, formula: Formula, variant: Variant, block: BlockShape) -> None:
         program = lower(formula, variant, can_flush=False, native=["rough_div"])
         self.variant, self.block, self.text = variant, block, Text()
         self.places = Addressing(self.text, variant, block)

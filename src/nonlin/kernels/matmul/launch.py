@@ -13,7 +13,7 @@ from nonlin.kernels.cpu import allocator, binding
 from nonlin.kernels.cpu.calling import compiled, target
 from nonlin.kernels.cpu.memory import address_to_read
 from nonlin.kernels.cpu.target import Target
-from nonlin.kernels.launcher import kept, launch_into
+from nonlin.kernels.launcher import cached, launch_into
 from nonlin.kernels.layout import Access, Layout, Strides, Tiling, Variant, broadcast_strides
 from nonlin.kernels.matmul import engines
 from nonlin.kernels.matmul.blocking import LINE, TILE_ROWS, blocking, column_unit
@@ -110,7 +110,7 @@ def _bind(epilogue: Epilogue, out: Tensor, panel_columns: int) -> tuple[bytes, l
         layout, tiling = Layout(tuple(out.shape), strides), Tiling(TILE_ROWS, panel_columns)
         return binding.bind_tasks(formula, variant, layout, tiling, column_unit(target().lanes))
 
-    work, pack = kept(formula, (Epilogue, out.shape, panel_columns, kinds_of(operands)), make)
+    work, pack = cached(formula, (Epilogue, out.shape, panel_columns, kinds_of(operands)), make)
     tensors, numbers = split(operands)
     block = pack(tensors, numbers)
     others = [each for each in tensors if each is not out and each.shape == out.shape]

@@ -19,7 +19,7 @@ from nonlin.ops.recompute import may_be_recomputed
 
 
 def getitem(mode: Any, tensor: Tensor, index: Any) -> Tensor | None:
-    if not guard.records([tensor]) or mode.state.is_traced:
+    if not guard.needs_grad([tensor]) or mode.state.is_traced:
         return None
     if type(tensor) is Parameter:
         return _select(mode, tensor, index) if tensor.ndim == 3 else None

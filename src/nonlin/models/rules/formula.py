@@ -13,11 +13,11 @@ from nonlin.models.operators import PRODUCTS, normalised
 from nonlin.models.subgraph import Subgraph, largest_subgraph
 from nonlin.ops import pointwise, uses_kernel
 from nonlin.ops.calls import Call
+from nonlin.ops.dispatch_cache import finished
 from nonlin.ops.elementwise import Pointwise
 from nonlin.ops.recompute import may_be_recomputed
 from nonlin.ops.row_formulas import operation_of
 from nonlin.ops.rowwise import prepare_rowwise
-from nonlin.ops.shortcuts import finished
 
 
 def fuse(expr: Expr) -> Tensor | None:

@@ -11,12 +11,12 @@ from nonlin.models import thresholds
 from nonlin.models.deferred import Expr
 from nonlin.models.operators import call_with
 from nonlin.models.subgraph import largest_subgraph
-from nonlin.ops.guard import records
+from nonlin.ops.guard import needs_grad
 
 
 def replace(mode: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """Channels-first images come permuted. torch would copy them too."""
-    is_image = input.ndim == 4 and input.stride(-1) != 1 and records([input])
+    is_image = input.ndim == 4 and input.stride(-1) != 1 and needs_grad([input])
     if is_image and input.numel() >= thresholds.on(input.is_cpu, thresholds.CHANNEL_NORM):
         input = mode.run(Tensor.contiguous, (input,), {})
     return mode.defer(F.layer_norm, (input, *args), kwargs)

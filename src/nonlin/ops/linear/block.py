@@ -12,9 +12,9 @@ from nonlin.formula import Formula
 from nonlin.kernels.cpu import host
 from nonlin.kernels.cpu.memory import address_to_read
 from nonlin.kernels.matmul import engines
-from nonlin.ops.guard import is_plain_weight, is_traced, records, uses_kernel
+from nonlin.ops.dispatch_cache import is_deferring
+from nonlin.ops.guard import is_plain_weight, is_traced, needs_grad, uses_kernel
 from nonlin.ops.observing import is_observed
-from nonlin.ops.shortcuts import is_deferring
 
 # In inference a hidden tensor this large is better kept in slabs, whoever computes the products.
 _WIDE = 2**22
@@ -106,7 +106,7 @@ def fits_epilogue(formula: Formula, values: Iterable[Any], shape: tuple[int, ...
     if formula.reduces or is_observed() or not are_float32(*tensors):
         return False
     small = [each for each in tensors if each.shape != shape]
-    return not records(small) and all(
+    return not needs_grad(small) and all(
         each.ndim <= len(shape) and each.shape[-1:].numel() == each.numel() in (1, shape[-1])
         for each in small
     )

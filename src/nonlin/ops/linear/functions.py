@@ -12,7 +12,7 @@ from torch import Tensor
 from nonlin.kernels.operands import joined, split
 from nonlin.ops import noise
 from nonlin.ops.elementwise import Pointwise, pointwise
-from nonlin.ops.guard import direct_apply, records
+from nonlin.ops.guard import direct_apply, needs_grad
 from nonlin.ops.linear import slabs
 from nonlin.ops.linear.block import Applied, Projection, are_float32, tensors_of
 
@@ -21,15 +21,15 @@ def evaluate(block: Any) -> Any:
     """The caller has found that it `can_project`, and that each formula `fits_epilogue`."""
     if type(block) not in (Projection, Applied):
         return block
-    needs_grad = records(tensors_of(block))
-    if type(block) is Applied and (needs_grad or Projection not in map(type, block.values)):
+    is_tracked = needs_grad(tensors_of(block))
+    if type(block) is Applied and (is_tracked or Projection not in map(type, block.values)):
         return pointwise(block.formula, *map(evaluate, block.values))
-    if not needs_grad:
+    if not is_tracked:
         return slabs.forward(block)
     input, weight, bias = block
     if type(input) is Applied:
         formula, values = input.formula, [*map(evaluate, input.values)]
-        if records(values):
+        if needs_grad(values):
             tensors, numbers = split(values)
             work = formula, [type(each) is float for each in values], numbers
             return _record_block(work, weight.T, bias, *tensors)

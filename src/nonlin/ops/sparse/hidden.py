@@ -13,7 +13,7 @@ from nonlin.formula.ranges import Range
 from nonlin.kernels import sparse as kernels
 from nonlin.ops import noise
 from nonlin.ops.elementwise import pointwise
-from nonlin.ops.guard import is_watched, records
+from nonlin.ops.guard import has_hooks, needs_grad
 from nonlin.ops.observing import is_observed
 from nonlin.ops.sparse.projections import are_served, from_entries, to_entries
 
@@ -35,7 +35,7 @@ class Weights(NamedTuple):
 
 def is_plain_linear(module: object) -> bool:
     """Whether the module is known to do nothing but multiply by its weight and add its bias."""
-    return type(module) is nn.Linear and not is_watched(module)
+    return type(module) is nn.Linear and not has_hooks(module)
 
 
 def is_large(before: Tensor, input: object) -> bool:
@@ -113,7 +113,7 @@ def activated(
     features, units = input.shape[-1], before.shape[-1]
     if not are_served(input) or not first.are_for(features, units):
         return None
-    if before.requires_grad != records(each for each in (input, *first) if each is not None):
+    if before.requires_grad != needs_grad(each for each in (input, *first) if each is not None):
         return None
     matrix = before.detach().view(-1, units)
     if (found := kernels.find(matrix, *silent, _greatest_density(before, features))) is None:

@@ -40,16 +40,20 @@ class _ToEntries(torch.autograd.Function):
         return values if bias is None else values.add_(bias.index_select(0, _units(pattern)))
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        pattern, rows, weight, is_sparse = _restored(ctx, incoming)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        pattern, rows, weight, is_sparse = _restored(ctx, grad_output)
         of_rows = of_weight = of_bias = None
-        dense: Any = None if is_sparse else _spread(pattern, incoming)
+        dense: Any = None if is_sparse else _spread(pattern, grad_output)
         if weight is not None:
-            of_rows = kernels.per_token(pattern, incoming, weight) if is_sparse else dense @ weight
+            of_rows = (
+                kernels.per_token(pattern, grad_output, weight) if is_sparse else dense @ weight
+            )
         if rows is not None:
-            of_weight = kernels.per_unit(pattern, incoming, rows) if is_sparse else dense.T @ rows
+            of_weight = (
+                kernels.per_unit(pattern, grad_output, rows) if is_sparse else dense.T @ rows
+            )
         if ctx.needs_input_grad[4]:
-            of_bias = _sum_by_unit(pattern, incoming) if is_sparse else dense.sum(0)
+            of_bias = _sum_by_unit(pattern, grad_output) if is_sparse else dense.sum(0)
         return None, None, of_rows, of_weight, of_bias
 
 
@@ -64,37 +68,39 @@ class _FromEntries(torch.autograd.Function):
         return kernels.per_token(pattern, values, weight.T, bias)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        pattern, values, weight, is_sparse = _restored(ctx, incoming)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        pattern, values, weight, is_sparse = _restored(ctx, grad_output)
         of_values = of_weight = None
         if is_sparse:
-            incoming = incoming.contiguous()
+            grad_output = grad_output.contiguous()
         if weight is not None and is_sparse:
-            of_values = kernels.at_entries(pattern, incoming, weight.T)
+            of_values = kernels.at_entries(pattern, grad_output, weight.T)
         elif weight is not None:
-            of_values = _picked(pattern, incoming @ weight)
+            of_values = _picked(pattern, grad_output @ weight)
         if values is not None and is_sparse:
-            of_weight = kernels.per_unit(pattern, values, incoming, transposed=True).T
+            of_weight = kernels.per_unit(pattern, values, grad_output, transposed=True).T
         elif values is not None:
-            of_weight = incoming.T @ _spread(pattern, values)
-        return None, of_values, of_weight, incoming.sum(0) if ctx.needs_input_grad[3] else None
+            of_weight = grad_output.T @ _spread(pattern, values)
+        return None, of_values, of_weight, grad_output.sum(0) if ctx.needs_input_grad[3] else None
 
 
 to_entries, from_entries = direct_apply(_ToEntries), direct_apply(_FromEntries)
 
 
-def _save(ctx: Any, pattern: Pattern, a: Tensor, b: Tensor, wanted: tuple[bool, bool]) -> None:
-    """Keep the pattern, and each factor if the other one's gradient is wanted."""
+def _save(
+    ctx: Any, pattern: Pattern, a: Tensor, b: Tensor, needs_input_grad: tuple[bool, bool]
+) -> None:
+    """Keep the pattern, and each factor if the other one's gradient is needed."""
     ctx.sizes = pattern.tokens, pattern.units, pattern.entries
-    factors = a if wanted[1] else None, b if wanted[0] else None
+    factors = a if needs_input_grad[1] else None, b if needs_input_grad[0] else None
     ctx.save_for_backward(pattern.starts, pattern.positions, *factors)
 
 
-def _restored(ctx: Any, incoming: Tensor) -> tuple[Pattern, Tensor | None, Tensor | None, bool]:
+def _restored(ctx: Any, grad_output: Tensor) -> tuple[Pattern, Tensor | None, Tensor | None, bool]:
     """What was kept, and whether kernels may work on it."""
     starts, positions, a, b = ctx.saved_tensors
     factors = [each for each in (a, b) if each is not None]
-    is_sparse = not torch.is_grad_enabled() and are_served(incoming, *factors)
+    is_sparse = not torch.is_grad_enabled() and are_served(grad_output, *factors)
     return Pattern._make([*ctx.sizes, starts, positions]), a, b, is_sparse
 
 

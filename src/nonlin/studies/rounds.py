@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from nonlin.studies.contestant import Contestant, contestants
+from nonlin.studies.candidate import Candidate, as_candidates
 from nonlin.studies.runner import Runner
-from nonlin.studies.screening import Screen, candidate
+from nonlin.studies.screening import Screen, candidate_for
 from nonlin.studies.space import single_units
 from nonlin.studies.task import Run
 
@@ -42,30 +42,30 @@ class Plan(NamedTuple):
 
 
 class Shortlist(NamedTuple):
-    finalists: list[Contestant]
+    finalists: list[Candidate]
     dropped: dict[str, int]
     heats: Scores
     semifinals: Scores
 
 
 def shortlist(runner: Runner, plan: Plan, lrs: Sequence[float]) -> Shortlist:
-    screen = Screen(contestants(BASELINES))
+    screen = Screen(as_candidates(BASELINES))
     # Two rates from the inside of the grid are enough to see who has no hope.
     lrs = sorted({lrs[len(lrs) // 3], lrs[len(lrs) * 2 // 3]})
     heats = (_exhaustive if plan.sampler is None else _sampled)(runner, screen, lrs, plan)
     promoted = _best(heats, max(2 * plan.finalists, math.ceil(_PROMOTED * len(heats))))
     with runner.progress("Semifinals", len(promoted)) as advance:
-        semifinals = _in_rounds(runner, map(candidate, promoted), lrs, _SEMIFINALS, advance)
+        semifinals = _in_rounds(runner, map(candidate_for, promoted), lrs, _SEMIFINALS, advance)
     if not (finalists := _best(semifinals, plan.finalists)):
         raise ValueError("Every candidate diverged. Try lower learning rates, or more candidates.")
-    return Shortlist([*map(candidate, finalists)], dict(screen.dropped), heats, semifinals)
+    return Shortlist([*map(candidate_for, finalists)], dict(screen.dropped), heats, semifinals)
 
 
 def _exhaustive(runner: Runner, screen: Screen, lrs: list[float], plan: Plan) -> Scores:
     texts = list(single_units())
     with runner.progress("Heats", plan.candidates or len(texts)) as advance:
 
-        def admit(text: str) -> Contestant | None:
+        def admit(text: str) -> Candidate | None:
             found = screen.admit(text)
             advance(found is None and plan.candidates is None)
             return found
@@ -85,7 +85,7 @@ def _sampled(runner: Runner, screen: Screen, lrs: list[float], plan: Plan) -> Sc
 
 
 def _in_rounds(
-    runner: Runner, entered: Iterable[Contestant], lrs: list[float], stage: Stage, advance: Any
+    runner: Runner, entered: Iterable[Candidate], lrs: list[float], stage: Stage, advance: Any
 ) -> Scores:
     """Each one's score at its better rate."""
     share, seeds = stage

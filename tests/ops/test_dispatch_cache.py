@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nonlin
 from nonlin.activations.arguments import Arguments
-from nonlin.ops import shortcuts
+from nonlin.ops import dispatch_cache
 from nonlin.ops.observing import observed_by
 from support import torchscript
 from support.kernels import needs_kernels
@@ -119,9 +119,9 @@ def test_transforms_see_a_familiar_call(ours, theirs):
 def test_a_tracer_sees_a_familiar_backward(ours, theirs):
     x = familiar(ours).requires_grad_()
     y, expected = ours(x), theirs(x)
-    traced = make_fx(lambda incoming: torch.autograd.grad(y, x, incoming))(torch.ones_like(y))
-    incoming = torch.randn_like(y)
-    torch.testing.assert_close(traced(incoming), torch.autograd.grad(expected, x, incoming))
+    traced = make_fx(lambda grad_output: torch.autograd.grad(y, x, grad_output))(torch.ones_like(y))
+    grad_output = torch.randn_like(y)
+    torch.testing.assert_close(traced(grad_output), torch.autograd.grad(expected, x, grad_output))
 
 
 @pytest.mark.cpu_only
@@ -252,6 +252,6 @@ def test_no_tensor_is_kept():
 @needs_kernels
 def test_a_schedule_fills_no_more_than_the_table():
     scaled, x = nonlin.activation(lambda x, a=1.0: a * x), torch.ones(4)
-    for step in range(2 * shortcuts._MOST_KEYS + 5):
+    for step in range(2 * dispatch_cache._MOST_KEYS + 5):
         assert scaled(x, float(step))[0] == step
-    assert 0 < len(scaled._calls._known) <= shortcuts._MOST_KEYS
+    assert 0 < len(scaled._calls._known) <= dispatch_cache._MOST_KEYS

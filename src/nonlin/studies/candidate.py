@@ -21,7 +21,7 @@ _PRELU_START = 0.25
 
 
 @dataclass(frozen=True, eq=False)
-class Contestant:
+class Candidate:
     name: str
     activation: Activation
     gated: bool = False
@@ -55,14 +55,14 @@ class Contestant:
         return self.activation.module(learn=self.learned, **self.values)
 
 
-def contestants(given: Any) -> list[Contestant]:
+def as_candidates(given: Any) -> list[Candidate]:
     """One for each item of a list, or of a mapping whose keys name them."""
     if isinstance(given, Mapping):
-        found = [replace(contestant(each), name=str(name)) for name, each in given.items()]
+        found = [replace(candidate(each), name=str(name)) for name, each in given.items()]
     else:
-        found = [contestant(each) for each in listed(given)]
+        found = [candidate(each) for each in listed(given)]
     count("The number of activations", len(found), 2, 200)
-    named: dict[str, Contestant] = {}
+    named: dict[str, Candidate] = {}
     for each in found:
         name, copy = each.name, 1
         while name in named:
@@ -71,13 +71,13 @@ def contestants(given: Any) -> list[Contestant]:
     return list(named.values())
 
 
-def contestant(given: Any) -> Contestant:
+def candidate(given: Any) -> Candidate:
     if isinstance(given, torch.nn.Module):
         try:
             return replace(_read(given), original=given)
         except ValueError as error:
             name = given.activation.name if is_plain_module(given) else type(given).__name__
-            return Contestant(name, get("identity"), original=given, refusal=str(error))
+            return Candidate(name, get("identity"), original=given, refusal=str(error))
     found = _read(given)
     for name, value in found.start.items():
         if value is None:
@@ -88,13 +88,13 @@ def contestant(given: Any) -> Contestant:
     return found
 
 
-def _read(given: Any) -> Contestant:
+def _read(given: Any) -> Candidate:
     if isinstance(given, str):
         return _of_text(given.strip())
     if is_plain_module(given):
         return _of_module(given)
     if getattr(given, "__func__", None) is Activation.gated:
-        return Contestant(f"gated {given.__self__.name}", given.__self__, gated=True)
+        return Candidate(f"gated {given.__self__.name}", given.__self__, gated=True)
     if getattr(given, "__module__", None) == "nonlin.activations.gated":
         return _of_text(given.__name__)
     if given is get("prelu"):
@@ -104,12 +104,12 @@ def _read(given: Any) -> Contestant:
             f"An activation is a name, a formula's text, a function or a module, got {given!r}."
         )
     made = activation(given)
-    return Contestant(made.name, made)
+    return Candidate(made.name, made)
 
 
-def _of_text(text: str) -> Contestant:
+def _of_text(text: str) -> Candidate:
     if text.lower() in GATES:
-        return Contestant(text, get(GATES[text.lower()]), gated=True)
+        return Candidate(text, get(GATES[text.lower()]), gated=True)
     if prefix := _PREFIX.match(text):
         rest = replace(_of_text(text[prefix.end() :]), name=text)
         if prefix[1].lower() == "gated":
@@ -118,11 +118,11 @@ def _of_text(text: str) -> Contestant:
             raise ValueError(f"{text!r} has no parameter to learn.")
         return replace(rest, learned=tuple(rest.activation.defaults))
     if (found := get(text)) is get("prelu"):
-        return Contestant(text, found, values={"weight": _PRELU_START}, learned=("weight",))
-    return Contestant(text, found)
+        return Candidate(text, found, values={"weight": _PRELU_START}, learned=("weight",))
+    return Candidate(text, found)
 
 
-def _of_module(module: ActivationModule) -> Contestant:
+def _of_module(module: ActivationModule) -> Candidate:
     function, values = module.activation, {}
     usual = function.defaults | {name: each[0] for name, each in function.options.items()}
     for name in [name for name in usual if name != "training"]:
@@ -137,4 +137,4 @@ def _of_module(module: ActivationModule) -> Contestant:
     learned = tuple(name for name, _ in module.named_parameters())
     arguments = ", ".join(f"{name}={value}" for name, value in values.items())
     name = "learned " * bool(learned) + function.name + (f"({arguments})" if values else "")
-    return Contestant(name, function, values=values, learned=learned)
+    return Candidate(name, function, values=values, learned=learned)

@@ -46,26 +46,32 @@ def _stays_integer(key: str, values: Sequence[Any]) -> bool:
 def _differentiable(key: str, dtype: torch.dtype, values: Sequence[Any]) -> Tensor:
     if not dtype.is_floating_point:
         return evaluate(key, values, dtype)
-    records = torch.is_grad_enabled() and any(
+    needs_grad = torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in values
     )
     if is_compiling():
-        return _Symbolic.apply(key, dtype, *values) if records else evaluate(key, values, dtype)
-    is_watched = records or internals.transforms_are_active() or guard.forward_mode_is_active()
-    if not is_watched or guard.refuses_functions():
+        return _Symbolic.apply(key, dtype, *values) if needs_grad else evaluate(key, values, dtype)
+    is_differentiated = (
+        needs_grad or internals.transforms_are_active() or guard.forward_mode_is_active()
+    )
+    if not is_differentiated or guard.refuses_functions():
         return evaluate(key, values, dtype)
     return _SymbolicBothWays.apply(key, dtype, *values)
 
 
 def gradients(
-    key: str, values: Sequence[Any], wanted: Sequence[bool], incoming: Tensor, dtype: torch.dtype
+    key: str,
+    values: Sequence[Any],
+    needs_input_grad: Sequence[bool],
+    grad_output: Tensor,
+    dtype: torch.dtype,
 ) -> list[Tensor | None]:
-    """The gradient of each wanted value, and None for the others."""
+    """The gradient of each value that needs one, and None for the others."""
     found: list[Tensor | None] = []
-    for index in range(len(wanted)):
+    for index in range(len(needs_input_grad)):
         value = values[index]
-        if wanted[index]:
-            terms = _differentiable(_gradient_key(key, index), dtype, (*values, incoming))
+        if needs_input_grad[index]:
+            terms = _differentiable(_gradient_key(key, index), dtype, (*values, grad_output))
             total = terms if terms.shape == value.shape else terms.sum_to_size(value.shape)
             found.append(total.to(value.dtype))
         else:
@@ -93,9 +99,13 @@ class _Symbolic(torch.autograd.Function):
         ctx.save_for_backward(*[value for value in values if isinstance(value, Tensor)])
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[2:]
-        return None, None, *gradients(ctx.key, _saved_values(ctx), wanted, incoming, ctx.dtype)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        needs_input_grad = ctx.needs_input_grad[2:]
+        return (
+            None,
+            None,
+            *gradients(ctx.key, _saved_values(ctx), needs_input_grad, grad_output, ctx.dtype),
+        )
 
 
 class _SymbolicBothWays(_Symbolic):

@@ -13,7 +13,7 @@ _CLOSE = 3
 
 
 @dataclass(frozen=True)
-class Standing:
+class RateSweep:
     """Arrays are indexed by rate and seed. Their scores are turned so that higher is better."""
 
     name: str
@@ -44,7 +44,7 @@ class Standing:
         return -math.inf if self.failed else float(self.test[self.best].mean())
 
 
-def standings(grids: dict[str, list[list[Result]]], sign: int) -> list[Standing]:
+def sweeps(grids: dict[str, list[list[Result]]], sign: int) -> list[RateSweep]:
     """Best first. A diverged run counts as the worst run of all that did not diverge."""
     sound = [run for grid in grids.values() for row in grid for run in row if not run.diverged]
     if len({len(run.test) for run in sound}) > 1:
@@ -52,14 +52,14 @@ def standings(grids: dict[str, list[list[Result]]], sign: int) -> list[Standing]
     worst = min(sound, key=lambda run: (sign * _test(run)).mean(), default=Result(0.0))
     lowest = min(sound, key=lambda run: sign * (run.validation or 0), default=worst).validation
 
-    def standing(name: str, grid: list[list[Result]]) -> Standing:
+    def sweep(name: str, grid: list[list[Result]]) -> RateSweep:
         diverged = np.array([[run.diverged for run in row] for row in grid])
         validation = [[lowest if run.diverged else run.validation for run in row] for row in grid]
         test = [[_test(worst if run.diverged else run) for run in row] for row in grid]
-        return Standing(name, grid, diverged, sign * np.array(validation), sign * np.array(test))
+        return RateSweep(name, grid, diverged, sign * np.array(validation), sign * np.array(test))
 
     # Rounding keeps equal scores in the given order, however their blocks happen to sum.
-    return sorted(map(standing, grids, grids.values()), key=lambda s: -float(f"{s.score:.12g}"))
+    return sorted(map(sweep, grids, grids.values()), key=lambda s: -float(f"{s.score:.12g}"))
 
 
 def _test(run: Result) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""Taking a call straight to its kernel when it is like an earlier one.
+"""A cache of dispatch decisions: a call like an earlier one goes straight to its kernel.
 
-Checking arguments and choosing a route takes several times as long as a small kernel. Both depend
+Checking arguments and dispatching takes several times as long as a small kernel. Both depend
 only on the settings and on the kinds of the tensors, and recognising those is quick.
 """
 
@@ -15,7 +15,7 @@ from torch.overrides import handle_torch_function
 
 from nonlin.formula import Formula
 from nonlin.kernels.operands import Numbers, Tensors
-from nonlin.ops.guard import function_modes, is_traced, recogniser
+from nonlin.ops.guard import function_modes, is_traced, tensor_guard
 from nonlin.ops.observing import OBSERVERS
 
 # The `TorchFunctionMode`s, of any thread, that get nonlin's calls as they get torch's.
@@ -28,7 +28,7 @@ _MOST_KEYS = 512
 _MOST_KINDS = 8
 
 
-class Ready(NamedTuple):
+class PreparedCall(NamedTuple):
     """A call that has been checked, and is still to be made."""
 
     apply: Callable[[Tensors, Numbers], Tensor]
@@ -46,14 +46,14 @@ def is_deferring() -> bool:
     return any(mode in OPEN_MODES and mode.is_active for mode in function_modes())
 
 
-def finished(found: Tensor | Ready) -> Tensor:
-    return found.apply(found.tensors, found.numbers) if isinstance(found, Ready) else found
+def finished(found: Tensor | PreparedCall) -> Tensor:
+    return found.apply(found.tensors, found.numbers) if isinstance(found, PreparedCall) else found
 
 
-class Shortcuts:
-    """A function's calls so far. The function gives either its result or a `Ready`.
+class DispatchCache:
+    """A function's calls so far. The function gives either its result or a `PreparedCall`.
 
-    A `Ready` is used again if its tensors were the very arguments, and not copies or views. It has
+    That is used again if its tensors were the very arguments, and not copies or views. It has
     to be right for any others with the same settings, kinds of tensors and use of autocast.
     """
 
@@ -82,19 +82,19 @@ class Shortcuts:
                 key += kind, argument
             else:
                 return finished(self._prepare(*arguments, **named))
-        for recognises, apply, numbers in self._known.get(key, ()):
-            if recognises(tensors):
+        for passes, apply, numbers in self._known.get(key, ()):
+            if passes(tensors):
                 return apply(tensors, numbers)
         found = self._prepare(*arguments, **named)
-        if isinstance(found, Ready) and _are_the_same(found.tensors, tensors):
+        if isinstance(found, PreparedCall) and _are_the_same(found.tensors, tensors):
             self._remember(key, found)
         return finished(found)
 
-    def _remember(self, key: tuple[object, ...], ready: Ready) -> None:
+    def _remember(self, key: tuple[object, ...], ready: PreparedCall) -> None:
         if len(self._known) >= _MOST_KEYS:
             self._known.clear()
         earlier = self._known.get(key, ())[: _MOST_KINDS - 1]
-        self._known[key] = ((recogniser(ready.tensors), ready.apply, ready.numbers), *earlier)
+        self._known[key] = ((tensor_guard(ready.tensors), ready.apply, ready.numbers), *earlier)
 
 
 def _are_the_same(ours: Tensors, given: Tensors) -> bool:

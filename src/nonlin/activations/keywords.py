@@ -1,0 +1,25 @@
+"""For type checkers: the names of the catalogue's parameters and options."""
+
+from typing import Any, TypedDict
+
+
+class Keywords(TypedDict, total=False):
+    """A type cannot add `inplace` to a formula's own keywords, so beside it all of these pass."""
+
+    alpha: Any
+    alpha_n: Any
+    alpha_p: Any
+    approximate: Any
+    b: Any
+    beta: Any
+    eps: Any
+    lambd: Any
+    lower: Any
+    max_val: Any
+    min_val: Any
+    negative_slope: Any
+    threshold: Any
+    training: Any
+    upper: Any
+    value: Any
+    weight: Any
