@@ -99,6 +99,7 @@ SingleLevelFunction = _find("torch.autograd.function:_SingleLevelFunction")
 # The number that this thread's next autograd node will have.
 next_sequence_nr = _find("torch:_C._autograd._get_sequence_nr", int)
 creation_meta = _find("torch:_C._autograd._get_creation_meta", _nothing)
+set_creation_meta = _find("torch:_C._autograd._set_creation_meta")
 ORDINARY_VIEW = _find("torch:_C._autograd.CreationMeta.DEFAULT")
 top_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", _nothing)
 pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_hooks")

@@ -10,6 +10,7 @@ from torch import nn
 
 import nonlin
 from nonlin.measure.memory import allocated
+from nonlin.models import thresholds
 from support.models import WIDTH, accelerated, assert_agree, held, module_of, rows, stack
 from support.products import generated_products
 
@@ -137,6 +138,29 @@ def test_activations_and_norms_are_recomputed():
     model = compiled(accelerated(original))
     assert_agree(model, original, x)
     assert held(model, x) < 0.8 * held(compiled(original), x)
+
+
+def test_an_input_that_is_written_later_is_not_read_in_backward():
+    def forward(m, x):
+        result = m.b(m.a(x) - m.centre[:]) + m.c(x.relu())
+        with torch.no_grad():
+            m.centre.add_(1)
+        return result
+
+    original = module_of(forward, **{name: nn.Linear(WIDTH, WIDTH) for name in "abc"})
+    original.register_buffer("centre", torch.zeros(WIDTH))
+
+    def loss(model):
+        return model(torch.linspace(-1, 1, 64 * WIDTH).view(64, WIDTH)).square().mean()
+
+    assert_same_step(compiled(accelerated(original)), original, loss)
+
+
+def test_a_graph_that_was_traced_on_short_batches_saves_on_long_ones(monkeypatch):
+    monkeypatch.setattr(thresholds, "LOSS", LOGITS_BYTES // 8)
+    model = compiled(accelerated(head(lambda m, ids: m.head(m.embedding(ids)))))
+    kinds = [type(model(IDS[:, :length].clone())) for length in (2, 3, 64)]
+    assert kinds[0] is torch.Tensor and kinds[-1] is not torch.Tensor
 
 
 def test_a_model_that_is_not_accelerated_keeps_its_own_graph():

@@ -88,6 +88,17 @@ def test_an_index_that_repeats_and_a_stack_that_changes():
     assert_agree(accelerated(original := stacked(forward)), original, torch.randn(64, WIDTH))
 
 
+def test_a_part_outlives_a_write_to_its_stack_and_an_unused_one_runs_no_hook():
+    def forward(m, x):
+        part = m.stack[1]
+        m.stack[0].register_hook(lambda grad: grad * 3)
+        with torch.no_grad():
+            m.stack.clamp_(-0.1, 0.1)
+        return x @ part + m.stack[2][0]
+
+    assert_agree(accelerated(original := stacked(forward)), original, torch.randn(64, WIDTH))
+
+
 @pytest.mark.parametrize("edited", ["before", "after"])
 def test_tokens_that_are_edited_around_their_picking(edited):
     def forward(m, x):

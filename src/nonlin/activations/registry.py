@@ -4,10 +4,12 @@ import functools
 import re
 import textwrap
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import numpy as np
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from nonlin.activations.activation import Activation, Function, define
 from nonlin.activations.definition import Definition
@@ -15,6 +17,7 @@ from nonlin.activations.keywords import Keywords
 from nonlin.formula import FormulaError
 from nonlin.formula.errors import suggestion
 from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS
+from nonlin.kernels.plain import constant_to_compiler
 
 _BY_NAME: dict[str, Activation] = {}
 _NAME = re.compile(r"[A-Za-z_][\w-]*")
@@ -39,6 +42,9 @@ _ELSEWHERE = {
         for name, gate in GATES.items()
     },
 }
+
+
+_COMPILED = SimpleNamespace()
 
 
 class BuiltIn[**P](Activation[P]):
@@ -108,6 +114,8 @@ def get(name: str | Activation) -> Activation:
             f"get takes a name or a formula's text, but got {name!r}. "
             "For a function, use nonlin.activation."
         )
+    if is_dynamo_compiling():
+        return getattr(_COMPILED, _resolve_for_dynamo(name))
     text = textwrap.dedent(name).strip()
     if _plain(text) in _BY_NAME and text[0].isalpha():
         return _BY_NAME[_plain(text)]
@@ -120,6 +128,14 @@ def get(name: str | Activation) -> Activation:
             "nonlin.names() lists them."
         )
     return _from_text(text)
+
+
+@constant_to_compiler
+def _resolve_for_dynamo(name: str) -> str:
+    """Dynamo cannot trace the parser, nor take an object from here. It can read an attribute."""
+    attribute = f"text_{name.encode().hex()}"
+    vars(_COMPILED).setdefault(attribute, get(name))
+    return attribute
 
 
 def _plain(name: str) -> str:

@@ -61,7 +61,7 @@ class FusionMode(TorchFunctionMode):
         # Memory that this call has given to an array, which may write to it unseen.
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._pending: list[weakref.ref[Deferred]] = []
-        # For each stack of experts' weights, the views that have not been asked for yet.
+        # For each stack of experts' weights, its parts by their index.
         self.unbound: dict[Any, dict[int, Tensor]] = {}
         # The state in which calls are being computed.
         self._computing: State | None = None

@@ -16,6 +16,7 @@ from torch.utils import checkpoint
 from nonlin import internals
 from nonlin.ops import guard
 
+_DYNAMIC_LENGTH = 2048
 # Otherwise it is a Python method, which ends in a call of `super().apply`.
 _APPLY_IS_BUILTIN = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
@@ -170,7 +171,12 @@ def is_fake(value: object) -> TypeGuard[Tensor]:
 
 
 def size_hint(length: int | torch.SymInt) -> int:
-    return length if isinstance(length, int) else int(length.node.hint or 0)
+    """One graph serves all values of a dynamic length, so it counts as long. One that depends on
+    data counts as zero."""
+    if (fixed := length if isinstance(length, int) else length.node.maybe_as_int()) is not None:
+        return fixed
+    hint = length.node.hint  # type: ignore[union-attr]
+    return 0 if hint is None else max(int(hint), _DYNAMIC_LENGTH)
 
 
 @contextmanager

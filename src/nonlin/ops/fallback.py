@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from nonlin import internals
 from nonlin.formula import Formula
@@ -49,14 +49,25 @@ def _differentiable(key: str, dtype: torch.dtype, values: Sequence[Any]) -> Tens
     needs_grad = torch.is_grad_enabled() and any(
         isinstance(value, Tensor) and value.requires_grad for value in values
     )
-    if is_compiling():
+    is_transformed = internals.transforms_are_active() or guard.forward_mode_is_active()
+    if is_transformed and is_dynamo_compiling():
+        _hide_from_dynamo()
+        return _untraced(key, dtype, *values)
+    if is_compiling() and not is_transformed:
         return _Symbolic.apply(key, dtype, *values) if needs_grad else evaluate(key, values, dtype)
-    is_differentiated = (
-        needs_grad or internals.transforms_are_active() or guard.forward_mode_is_active()
-    )
-    if not is_differentiated or guard.refuses_functions():
+    if not (needs_grad or is_transformed) or guard.refuses_functions():
         return evaluate(key, values, dtype)
     return _SymbolicBothWays.apply(key, dtype, *values)
+
+
+def _untraced(key: str, dtype: torch.dtype, *values: Any) -> Tensor:
+    """Dynamo can neither transform a Function nor differentiate its backward. Its backend can."""
+    return _differentiable(key, dtype, values)
+
+
+@constant_to_compiler
+def _hide_from_dynamo() -> None:
+    torch.compiler.allow_in_graph(_untraced)
 
 
 def gradients(
@@ -137,7 +148,7 @@ class _SymbolicBothWays(_Symbolic):
         # torch turns forward mode off in here, which would lose the tangents of an outer jvp.
         with guard.enable_forward_mode():
             values = [
-                unpack_dual(value).primal if isinstance(value, Tensor) else value
+                unpack_dual(value, level=0).primal if isinstance(value, Tensor) else value
                 for value in _saved_values(ctx)
             ]
             terms = [

@@ -34,7 +34,6 @@ def tensor_of(node: object) -> Tensor | None:
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
-    """In the call that is being compiled. A length that depends on data counts as zero."""
     tensor = tensor_of(node)
     return () if tensor is None else tuple(map(patches.size_hint, tensor.shape))
 

@@ -4,15 +4,22 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from nonlin.kernels.matmul import engines
 from nonlin.models import thresholds
 from nonlin.models.compiled.nodes import Linear, function_of, linear_of, shape_of, tensor_of
+from nonlin.models.effects import named
 from nonlin.models.operators import CASTS, POINTWISE, PRODUCTS, REDUCTIONS
 from nonlin.models.views import VIEWS
+from nonlin.ops.guard import version
 from nonlin.ops.linear import operator
+
+_ALIASES = named(Tensor, "detach unsqueeze expand expand_as view_as t chunk split unbind") | {
+    getattr
+}
 
 
 def rewrite(module: GraphModule) -> None:
@@ -44,9 +51,7 @@ def _replace(node: Node, linear: Linear) -> None:
 
 def _recompute(linear: Linear) -> None:
     """Forbid saving the input for the weight's gradient. The backend finds what to save instead."""
-    nodes, weight = [linear.input], tensor_of(linear.weight)
-    while _keeps_values(nodes[-1]):
-        nodes.append(nodes[-1].all_input_nodes[0])
+    nodes, weight = _back_to_source(linear.input), tensor_of(linear.weight)
     is_large = math.prod(shape_of(linear.input)) >= thresholds.DEFERRED
     if weight is None or not (weight.requires_grad and is_large and _is_cheap(nodes[-1])):
         return
@@ -56,10 +61,26 @@ def _recompute(linear: Linear) -> None:
     nodes[-1].name = f"recomputed_{nodes[-1].name}"
 
 
+def _back_to_source(node: Node) -> list[Node]:
+    """The node, and those before it through views and casts."""
+    nodes = [node]
+    while _keeps_values(nodes[-1]):
+        nodes.append(nodes[-1].all_input_nodes[0])
+    return nodes
+
+
+def _may_change(operand: Node) -> bool:
+    """Whether it is an input of the graph that someone may write to before backward."""
+    source = _back_to_source(operand)[-1]
+    if source.op.startswith("call") or (tensor := tensor_of(source)) is None:
+        return False
+    return not isinstance(tensor, torch.nn.Parameter) or version(tensor) > 0
+
+
 def _keeps_values(node: Node) -> bool:
     if (function := function_of(node)) is F.dropout:
         return not _drops(*node.args, **node.kwargs)
-    return function in VIEWS or function in CASTS
+    return function in VIEWS or function in CASTS or function in _ALIASES
 
 
 def _drops(
@@ -73,8 +94,11 @@ def _is_cheap(node: Node) -> bool:
     function, result = function_of(node), tensor_of(node)
     large = [each for each in node.all_input_nodes if shape_of(each) == shape_of(node)]
     is_formula = function in POINTWISE or function in REDUCTIONS
+    # A norm saves its input anyway.
+    unsaved = node.all_input_nodes[function in REDUCTIONS :]
     return bool(
         is_formula
+        and not any(map(_may_change, unsaved))
         and result is not None
         and result.requires_grad
         and len(large) <= 1 + (function in PRODUCTS)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from nonlin import internals
 from nonlin.kernels.matmul import engines
 from nonlin.models import thresholds
 from nonlin.models.deferred import computed
@@ -54,7 +55,12 @@ def _select(mode: Any, stack: Tensor, index: Any) -> Tensor | None:
     key = id(stack), guard.version(stack), stack.untyped_storage(), Kind.of(stack)
     if key not in mode.unbound:
         mode.unbound[key] = dict(enumerate(stack.unbind()))
-    return mode.unbound[key].pop(index, None)  # torch gives a new view each time.
+    if (part := mode.unbound[key].get(index)) is None:
+        return None
+    # Unlike a result of `unbind`, a view of its own gets no gradient if it is not used, and may
+    # outlive a write to the stack.
+    internals.set_creation_meta(view := part.view_as(part), internals.ORDINARY_VIEW)
+    return view
 
 
 def grouped_mm(
