@@ -13,6 +13,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 import typer
 from markdown_it import MarkdownIt
 
@@ -122,6 +123,10 @@ def test_relative_links_resolve(page):
     assert not broken
 
 
+@pytest.mark.skipif(
+    f"torch=={torch.__version__.partition('+')[0]}" not in (ROOT / "constraints.txt").read_text(),
+    reason="The derivatives at kinks follow the installed torch, and the pages the pinned one.",
+)
 @pytest.mark.parametrize("name", GENERATED)
 def test_the_generated_pages_are_current(name):
     written = (ROOT / "docs" / name).read_text(encoding="utf-8")

@@ -76,7 +76,7 @@ def test_all_tensors_must_be_on_one_served_device(devices, expected, monkeypatch
 
     tensors = [StandIn(device=torch.device(device)) for device in devices]
     monkeypatch.setattr(guard, "_PLAIN_TYPES", tuple(map(type, tensors)))
-    monkeypatch.setattr(guard, "_keys_of", keys_of)
+    monkeypatch.setattr(guard, "dispatch_keys", keys_of)
     monkeypatch.setattr(cuda, "serves", lambda device: device.index == 0)
     assert guard.uses_kernel(*tensors, 0.5) is expected
     assert backends.backend_for(torch.device("cuda:0")) is cuda

@@ -117,6 +117,8 @@ def test_an_accelerated_model_under_checkpointing_called_twice():
 
 @pytest.mark.parametrize("inner", [True, False])
 def test_a_compiled_model(inner):
+    if inner and torch.__version__ < "2.12":
+        pytest.skip("After the hook's graph break, this torch compiles none of a Sequential.")
     model = network()
     torch.compiler.reset()
     runs = []

@@ -108,6 +108,16 @@ def test_a_whole_step_with_graph_breaks():
     torch.testing.assert_close(compiled(step, fullgraph=False)(model), step(original))
 
 
+def test_backward_inside_a_compiled_function_stays_lean():
+    def step(model, ids):
+        model(ids, labels=ids).loss.backward()
+
+    model, many = accelerated(language_model()), IDS.repeat(8, 1)
+    run = compiled(step, fullgraph=False)
+    run(model, many)
+    assert allocated(lambda: run(model, many)).peak < 4 * LOGITS_BYTES
+
+
 def test_autocast_inside_the_graph():
     def forward(m, ids):
         with torch.autocast("cpu", torch.bfloat16):

@@ -25,7 +25,7 @@ def test_the_dtypes_are_those_of_fake_cuda_tensors(func, others, dtype):
     torch.set_autocast_enabled("cuda", True)
     try:
         with FakeTensorMode():
-            meta = find_meta(func, [x, *others], (), records=False, waits=False)
+            meta = find_meta(func, [x, *others], (), grad_enabled=False, waits=False)
     finally:
         torch.set_autocast_enabled("cuda", False)
     assert meta.has_kernel and meta.result == x._replace(dtype=dtype)

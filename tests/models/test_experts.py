@@ -6,7 +6,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from nonlin.models import thresholds
-from support.models import WIDTH, accelerated, assert_agree, held, kernel_nodes, module_of, results
+from support.models import (
+    WIDTH,
+    accelerated,
+    assert_agree,
+    held,
+    kernel_names,
+    module_of,
+    results,
+)
 from support.products import generated_products
 
 pytestmark = [pytest.mark.usefixtures("any_size"), pytest.mark.cpu_only]
@@ -36,7 +44,7 @@ def test_they_agree_and_hold_less(kind, implementation):
     with generated_products():
         assert_agree(model, original, ids, tolerance=1e-4)
         assert_agree(model, original, ids[:1, :1], tolerance=1e-4)
-        names = {node.name() for node in kernel_nodes(model(ids)[0])}
+        names = kernel_names(model(ids)[0])
         assert ("NonlinGroupedBackward" in names) == (implementation == "grouped_mm")
         assert held(model, ids) < 0.6 * held(original, ids)
     assert_agree(model, original, ids, tolerance=1e-4)

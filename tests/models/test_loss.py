@@ -11,7 +11,7 @@ from torch import nn
 
 import nonlin
 from nonlin.measure.memory import allocated
-from support.models import accelerated, kernel_nodes
+from support.models import accelerated, kernel_names
 
 pytestmark = pytest.mark.usefixtures("any_size")
 
@@ -100,8 +100,7 @@ def assert_same_step(model, original, after=None, tolerance=1e-4):
 
 
 def assert_lean(model, after=None):
-    nodes = kernel_nodes(step(model, after)[1])
-    assert "NonlinLinearCrossEntropyBackward" in [node.name() for node in nodes]
+    assert "NonlinLinearCrossEntropyBackward" in kernel_names(step(model, after)[1])
     if torch.get_default_device().type == "cpu":  # On a GPU these tokens are one chunk.
         assert allocated(lambda: step(model, after)).peak < LOGITS_BYTES / 2
 
@@ -293,4 +292,4 @@ def test_the_report_names_it():
     model = Model(loss=flat)
     report = nonlin.accelerate(model, inputs=ids())
     assert ("head", "linear_cross_entropy") in [(e.path, e.formula) for e in report.changed]
-    assert "NonlinLinearCrossEntropyBackward" in [n.name() for n in kernel_nodes(model(ids())[1])]
+    assert "NonlinLinearCrossEntropyBackward" in kernel_names(model(ids())[1])

@@ -16,6 +16,7 @@ from support.models import (
     assert_agree,
     assert_same,
     held,
+    kernel_names,
     kernel_nodes,
     module_of,
     results,
@@ -91,7 +92,7 @@ def test_gpt2s_block_is_one_node_in_training(products):
     original, x = gpt2_block(WIDTH, 96), torch.randn(4, 16, WIDTH, requires_grad=True)
     model = accelerated(original)
     assert_agree(model, original, x, True)
-    assert "NonlinBlockBackward" in [node.name() for node in kernel_nodes(model(x))]
+    assert "NonlinBlockBackward" in kernel_names(model(x))
 
 
 @pytest.mark.parametrize("training", [False, True])

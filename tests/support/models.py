@@ -124,6 +124,11 @@ def kernel_nodes(*outputs):
     return [node for node in custom if node._forward_cls.__module__.startswith("nonlin")]
 
 
+def kernel_names(*outputs):
+    """In torch 2.11 a node has no name once its graph has been freed."""
+    return [node.name() for node in kernel_nodes(*outputs)]
+
+
 def why(report):
     return {entry.path: entry.reason for entry in report.left}
 

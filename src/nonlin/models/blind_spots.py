@@ -12,6 +12,7 @@ from nonlin.models import patches
 from nonlin.models.deferred import Deferred, computed
 from nonlin.models.mode import compute_for_unseen_code, current_mode
 from nonlin.ops import guard
+from nonlin.ops.guard import never_compiled
 
 
 def cover() -> None:
@@ -32,13 +33,13 @@ def _cover_compiler() -> None:
     patches.before_compiled_code(compute_for_unseen_code)
 
 
-@patches.never_compiled(with_callees=False)
+@never_compiled(with_callees=False)
 def _before_bound_function() -> None:
     if internals.compile_callback() is None:
         compute_for_unseen_code()
 
 
-@patches.never_compiled(with_callees=False)
+@never_compiled(with_callees=False)
 def _run_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if internals.compile_callback() is not None:
         return forward(*args, **kwargs)
@@ -47,7 +48,7 @@ def _run_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return mode.run_function(forward, *args, **kwargs)
 
 
-@patches.never_compiled(with_callees=False)
+@never_compiled(with_callees=False)
 def _apply_function(apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if internals.compile_callback() is not None:
         return apply(*args, **kwargs)

@@ -18,13 +18,13 @@ from torch.overrides import enable_reentrant_dispatch
 
 from nonlin import internals
 from nonlin.internals import tree_map_only
-from nonlin.models import patches, snapshots
+from nonlin.models import snapshots
 from nonlin.models.effects import METADATA
 from nonlin.models.history import Call, History, Shell, with_history
 from nonlin.models.meta import Kind, Meta
 from nonlin.models.operators import call_with
 from nonlin.models.state import State
-from nonlin.ops.guard import version
+from nonlin.ops.guard import never_compiled, version
 
 _serials = itertools.count()
 _serial = attrgetter("serial")
@@ -238,7 +238,7 @@ class Deferred(Tensor):
         return computed(self).as_subclass(cls)
 
     @classmethod
-    @patches.never_compiled(with_callees=True)
+    @never_compiled(with_callees=True)
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

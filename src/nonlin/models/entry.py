@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from nonlin import internals
@@ -24,10 +24,10 @@ from nonlin.kernels.matmul.engines import engine_for
 from nonlin.kernels.plain import constant_to_compiler
 from nonlin.models import blind_spots, logits, patches, thresholds
 from nonlin.models.mode import FusionMode, current_mode
-from nonlin.models.patches import never_compiled
 from nonlin.models.source import may_drop
 from nonlin.ops import guard
 from nonlin.ops.dispatch_cache import OPEN_MODES
+from nonlin.ops.guard import never_compiled
 
 _ATTRIBUTE = "_nonlin_settings"
 # In inference these have one fused operation of torch's, which any mode would turn off.
@@ -119,7 +119,7 @@ def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_compiled(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_exporting() and is_dynamo_compiling():
+    if is_dynamo_compiling() and not guard.is_exporting():
         _rewrite_graph()
     return Module._call_impl(self, *args, **kwargs)
 

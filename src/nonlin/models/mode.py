@@ -32,6 +32,7 @@ from nonlin.models.rules import REPLACEMENTS, projection
 from nonlin.models.state import State, settings_now
 from nonlin.ops import guard, recompute
 from nonlin.ops.dispatch_cache import OPEN_MODES, DispatchCache
+from nonlin.ops.guard import never_compiled
 from nonlin.ops.observing import is_observed
 
 # It bounds the work for each call that is not deferred.
@@ -303,7 +304,7 @@ class FusionMode(TorchFunctionMode):
                     expr.compute()
 
 
-@patches.never_compiled(with_callees=True)
+@never_compiled(with_callees=True)
 def compute_for_unseen_code() -> None:
     """Code that no mode sees is about to run. It may be the loss that logits are waiting for."""
     if mode := current_mode():

@@ -15,6 +15,7 @@ from torch.utils import checkpoint
 
 from nonlin import internals
 from nonlin.ops import guard
+from nonlin.ops.guard import never_compiled
 
 _DYNAMIC_LENGTH = 2048
 # Otherwise it is a Python method, which ends in a call of `super().apply`.
@@ -33,21 +34,6 @@ def has_hooks(tensor: Tensor) -> bool:
 def is_inside_function() -> bool:
     """Whether this is the forward of an `autograd.Function`, such as a reentrant checkpoint."""
     return not (internals.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def never_compiled[Function: Callable[..., Any]](
-    with_callees: bool,
-) -> Callable[[Function], Function]:
-    """A decorator: `torch.compile` starts no graph in this function."""
-
-    def mark(function: Function) -> Function:
-        if internals.KERNELS_ARE_ENABLED:
-            skip, usual = internals.FrameAction.SKIP, internals.FrameAction.DEFAULT
-            strategy = internals.FrameStrategy(skip, skip if with_callees else usual)
-            internals.set_code_strategy(function.__code__, strategy)
-        return function
-
-    return mark
 
 
 def replace_mode(old: object, new: object) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.autograd.function import FunctionMeta
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 
 from nonlin import internals
@@ -75,6 +75,12 @@ def uses_operator(*tensors: Tensor | None) -> bool:
         if each.layout != torch.strided or each.device != given[0].device:
             return False
     return not forward_mode_is_active() and _has_kernels(str(given[0].device))
+
+
+@constant_to_compiler
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes torch's own function to be true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
 
 
 @constant_to_compiler
@@ -164,10 +170,27 @@ WATCHED_ATTRIBUTES = ("setup_context", "_backward_cls", "forward")
 Unwatched = type("Unwatched", (FunctionMeta,), dict.fromkeys(WATCHED_ATTRIBUTES))
 
 
+def never_compiled[Function: Callable[..., Any]](
+    with_callees: bool,
+) -> Callable[[Function], Function]:
+    """A decorator: `torch.compile` starts no graph in this function."""
+
+    def mark(function: Function) -> Function:
+        if internals.KERNELS_ARE_ENABLED:
+            skip, usual = internals.FrameAction.SKIP, internals.FrameAction.DEFAULT
+            strategy = internals.FrameStrategy(skip, skip if with_callees else usual)
+            internals.set_code_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply`, without the time that both passes spend on what the guard rules out."""
     if not internals.KERNELS_ARE_ENABLED:
         return function.apply
+    # A compiled function may call backward, whose kernels are no part of its graph.
+    never_compiled(with_callees=True)(function.backward)
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     function.__class__ = Unwatched  # type: ignore[method-assign]
     return vars(internals.FunctionBase)["apply"].__get__(None, function)

@@ -84,6 +84,7 @@ class _Saved:
         self.served = 0
         self.value: Tensor | None = None
 
+    @guard.never_compiled(with_callees=True)
     def get(self) -> Tensor:
         value = self.fetch() if self.value is None else self.value
         self.served += 1
