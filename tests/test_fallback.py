@@ -2,13 +2,16 @@
 
 import ast
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from nonlin import internals
+from nonlin.kernels.cpu import host
 
 pytestmark = pytest.mark.cpu_only
 
@@ -106,3 +109,9 @@ def test_no_other_file_reaches_into_torchs_private_modules():
                 names = [f"{node.module}.{alias.name}" for alias in node.names]
             found += [n for n in names if n.startswith("torch.") and "._" in n.replace(".__", "")]
     assert not found
+
+
+def test_a_processor_that_torch_finds_fit_has_kernels():
+    """Other tests skip without them, which would hide a fault in detecting the processor."""
+    is_fit = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    assert host() is not None or not (is_fit or platform.machine() in ("arm64", "aarch64"))

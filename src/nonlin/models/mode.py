@@ -109,13 +109,12 @@ class FusionMode(TorchFunctionMode):
             return None
         if type(func) is DispatchCache and is_observed():
             return None
-        if func in views.VIEWS and args and type(args[0]) is Deferred:
-            view = self._defer_view(func, args, kwargs)
-            if view is not None or func not in DEFERRABLE:
-                return view
+        is_view = func in views.VIEWS and args and type(args[0]) is Deferred
+        if is_view and (view := self._defer_view(func, args, kwargs)) is not None:
+            return view
         if replace := REPLACEMENTS.get(func):
             return replace(self, *args, **kwargs)
-        return self.defer(func, args, kwargs)
+        return None if is_view and func not in DEFERRABLE else self.defer(func, args, kwargs)
 
     def _defer_view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         base = args[0].nonlin_expr

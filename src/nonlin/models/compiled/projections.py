@@ -17,9 +17,8 @@ from nonlin.models.views import VIEWS
 from nonlin.ops.guard import version
 from nonlin.ops.linear import operator
 
-_ALIASES = named(Tensor, "detach unsqueeze expand expand_as view_as t chunk split unbind") | {
-    getattr
-}
+_KEEP_VALUES = VIEWS | CASTS | {getattr}
+_KEEP_VALUES |= named(Tensor, "detach unsqueeze expand expand_as view_as t chunk split unbind")
 
 
 def rewrite(module: GraphModule) -> None:
@@ -80,7 +79,7 @@ def _may_change(operand: Node) -> bool:
 def _keeps_values(node: Node) -> bool:
     if (function := function_of(node)) is F.dropout:
         return not _drops(*node.args, **node.kwargs)
-    return function in VIEWS or function in CASTS or function in _ALIASES
+    return function in _KEEP_VALUES
 
 
 def _drops(
