@@ -15,7 +15,7 @@ DEFERRED_IN_INFERENCE = 2**20
 # The logits of a loss that is fused with its head.
 LOSS = 2**19
 # The input of a BatchNorm or a GroupNorm, which takes a dozen small operations more.
-CHANNEL_NORM = 2**19
+CHANNEL_NORM = 2**20
 # The stacked weights of experts, which are taken apart once.
 STACK = 2**16
 # torch draws its mask one element at a time.
