@@ -1,192 +1,157 @@
-"""Write docs/benchmarks.md and its plot from the saved output of `nonlin bench SUITE --json`."""
+"""Publish the saved output of `nonlin bench SUITE --json`.
+
+The suites replace those of the same name in docs/benchmarks.json. The tables and plots of
+docs/benchmarks.md are then written again from that file.
+"""
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
-from html import escape
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from nonlin.bench import SUITES
-from nonlin.bench.plot import lead_figure, peak_figure
-from nonlin.bench.report import shared_labels, targets_table
+from nonlin.bench.plot import lead_figure, step_figure
+from nonlin.bench.report import verdict_row
 from nonlin.bench.result import FASTER_PEER, SuiteResult
-from nonlin.bench.suite import Cell
-from nonlin.bench.wording import describe, label_text, quantity
+from nonlin.bench.steps import BOTH
+from nonlin.bench.suite import PEAK, TRAINING, Cell
+from nonlin.bench.wording import quantity
 from nonlin.display import Table
 from nonlin.display.markdown import markdown
 
-# Cells that differ only in these labels stand side by side, as far as there is room.
-ACROSS = ("pass", "measure", "size")
-MOST_COLUMNS = 6
-
-METHOD = """\
-- Contenders run on the same tensors and take turns, in a new order each round, after a warm-up.
-  A time is the median of at least five rounds. Cells within a few percent of 1 are ties.
-- Inputs are standard normal. The sizes near 1e5, 1e6 and 1e7 are 97, 971 and 9701 rows of 1031.
-  `fwd+bwd` is the forward pass and `torch.autograd.grad`, with a dense incoming gradient.
-  `fwd with grad` is the forward pass alone, recorded for backward.
-- `eager` is torch's own function or, where it has none, the formula as a user would write it.
-- `compile` is that function under `torch.compile(fullgraph=True)`, compiled before the timing for
-  the threads and vectors in use. Falling back to eager is an error. One dynamic graph serves all
-  sizes from 2^15 up; `--static` builds one for each shape. Smaller sizes, and the suites
-  `layouts`, `rows`, `short-rows`, `learned` and `feed-forward`, always get static graphs.
-- A copy is given twice. `clone` allocates its result, as every contender does. `warm copy` writes
-  into a buffer that is already mapped, and so pays for no page faults.
-- Everyone shares one allocator, settled before each cell. nonlin asks Linux for huge pages for
-  large results and torch by default does not, which is part of the gap on the largest tensors.
-  `THP_MEM_ALLOC_ENABLE=1` has torch ask for them too. The suite `warm` shows what remains
-  when glibc keeps freed blocks of any size, and no one meets a fresh page.
-- `onnxruntime` and `jax` run on their own threads, so in that suite each turn starts after a pause
-  in which the other pools go idle. ONNX Runtime reuses its output memory.
-- No cell is dropped or rerun alone. On a virtual machine, a few show a disturbance: every
-  contender takes a multiple of about 8 ms for a second, or fresh huge pages are several times
-  slower to fill than in the neighbouring cells, as when the guest has handed its free huge pages
-  back to the host. Different cells are hit in each run.
-- `limit` is the time that the threads take for as many multiply-adds, on registers alone, as
-  eager's matrix products have. So its multiple of nonlin's time is nonlin's share of the limit.
-  Where eager is near that limit, it bounds the speed-up of whole models.
-- `openvino` and `onnxruntime` run one ONNX export in float32. Both must agree with eager.
-- The suites of whole models are published without torch.compile.
-- Held and peak memory are what torch's allocator hands out in a training step, the result
-  included. `leaks` reads the resident size of a new process.
-"""
-
-COMMANDS = """\
-```sh
-nonlin bench                                # the headline; the first run also compiles
-nonlin bench rows calls --html bench.html   # suites by name, or "all"
-nonlin bench catalogue --functions gelu --sizes 2^20,1e7 --dtypes float16 --threads 1
-ATEN_CPU_CAPABILITY=avx2 nonlin bench       # AVX2 for nonlin and torch alike
-
-mkdir -p results                            # this page
-for suite in {suites}; do
-    nonlin bench $suite --json > results/$suite.json
-done
-python tools/benchmark_page.py results/*.json
-```
-
-`torch.compile` needs a C++ compiler; `--no-compile` leaves it out. `pip install ".[bench,plots]"`
-brings ONNX Runtime and matplotlib. OpenVINO and JAX join in if they are installed.
-"""
+type Data = dict[str, dict[str, Any]]
 
 
-def load(files: Sequence[Path]) -> tuple[dict[str, list[str]], list[SuiteResult]]:
-    """Each fact about the machine, with the values it took, and the suites in their usual order."""
-    machine: dict[str, list[str]] = {}
-    results: dict[str, SuiteResult] = {}
-    for file in files:
-        try:
-            saved = json.loads(file.read_text(encoding="utf-8"))
-            found = [SuiteResult.from_dict(*each) for each in saved["suites"].items()]
-            facts = saved["machine"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise SystemExit(f"{file} is not output of `nonlin bench --json`: {error!r}") from None
-        for name, value in facts.items():
-            machine[name] = list(dict.fromkeys([*machine.get(name, []), value]))
-        for result in found:
-            if results.setdefault(result.name, result) is not result:
-                raise SystemExit(f"{file} holds the suite {result.name}, as an earlier file does")
-    return machine, [
-        results[name] for name in dict.fromkeys([*SUITES, *results]) if name in results
-    ]
+def read_run(file: Path) -> Data:
+    """Each suite of a run with its machine, without the figures that follow from the cells."""
+    try:
+        saved = json.loads(file.read_text(encoding="utf-8"))
+        results = [SuiteResult.from_dict(*each) for each in saved["suites"].items()]
+        machine = saved["machine"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SystemExit(f"{file} is not output of `nonlin bench --json`: {error!r}") from None
+    return {
+        result.name: {
+            "description": result.description,
+            "machine": machine,
+            "baseline": result.baseline,
+            "standard": result.standard,
+            "targets": [asdict(verdict) for verdict in result.verdicts],
+            "cells": [_rounded(cell) for cell in result.cells],
+        }
+        for result in results
+    }
 
 
-def overview(results: Sequence[SuiteResult]) -> Table:
+def _rounded(cell: Cell) -> dict[str, Any]:
+    values = {name: float(f"{value:.4g}") for name, value in cell.values.items()}
+    return {"labels": cell.labels, "unit": cell.unit, "values": values}
+
+
+def data_text(data: Data) -> str:
+    """JSON with one line for each cell and target, so that grep and diff work on it."""
+
+    def field(key: str, value: object) -> str:
+        if not isinstance(value, list):
+            return f'  "{key}": {json.dumps(value)}'
+        return f'  "{key}": [' + ",".join(f"\n   {json.dumps(each)}" for each in value) + "]"
+
+    suites = (
+        f' "{name}": {{\n' + ",\n".join(field(*each) for each in suite.items()) + "}"
+        for name, suite in data.items()
+    )
+    return "{\n" + ",\n".join(suites) + "\n}\n"
+
+
+def steps_table(result: SuiteResult) -> Table:
+    cells = {(cell.labels["model"], cell.labels["measure"]): cell.values for cell in result.cells}
+    names = ("nonlin", "compile", BOTH)
+    rows = []
+    for model in result.label_values()["model"]:
+        peak, time = cells[model, PEAK], cells[model, TRAINING]
+        eager = f"{quantity(peak['eager'], 'B')}, {quantity(time['eager'], 's')}"
+        others = [
+            f"{peak[name] / peak['eager']:.2f}, {time['eager'] / time[name]:.2f}x"
+            if name in peak
+            else None
+            for name in names
+        ]
+        rows.append([model, eager, *others])
+    return Table("", ["model", "eager", *names], rows)
+
+
+def suites_table(results: Sequence[SuiteResult]) -> Table:
     rows = []
     for result in results:
         means = result.means()
         lead = means[-1].ratios.get(FASTER_PEER) if means else None
-        race = [quantity(lead, "x"), len(result.losses())] if lead else [None, None]
-        rows.append([result.name, result.description, len(result.cells), *race])
-    note = "Speed-up: over the faster peer in each timed cell, as a geometric mean."
-    return Table(
-        "Suites", ["suite", "what it measures", "cells", "speed-up", "losses"], rows, [note]
-    )
+        speed = quantity(lead, "x") if lead else None
+        losses = f"{len(result.losses())} of {len(result.cells)}" if lead else None
+        met = f"{sum(each.met for each in result.verdicts)} of {len(result.verdicts)}"
+        rows.append(
+            [result.name, result.description, speed, losses, met if result.verdicts else None]
+        )
+    return Table("", ["suite", "what it measures", "speed-up", "losses", "targets met"], rows)
 
 
-def every_cell(result: SuiteResult) -> Table:
-    """Related cells side by side, each as the baseline's value and the others' multiples of it."""
-    values, varying = result.label_values(), result.varying_labels()
-    across, columns = [], 1
-    for name in ACROSS:
-        if name in varying and columns * len(values[name]) <= MOST_COLUMNS:
-            across.append(name)
-            columns *= len(values[name])
-    down = [name for name in varying if name not in across]
-
-    def key(cell: Cell, names: list[str]) -> tuple[str, ...]:
-        return tuple(label_text(cell.labels.get(name, "")) for name in names)
-
-    grid: dict[tuple[str, ...], dict[tuple[str, ...], str]] = {}
-    for cell in result.cells:
-        grid.setdefault(key(cell, down), {})[key(cell, across)] = entry(result, cell)
-    heads = list(dict.fromkeys(key(cell, across) for cell in result.cells))
-    rows = [[*labels, *map(row.get, heads)] for labels, row in grid.items()]
-    notes = [legend(result)]
-    if shared := shared_labels(result):
-        notes.append(f"Every cell: {describe(shared)}.")
-    return Table(result.name, [*down, *(", ".join(head) for head in heads)], rows, notes)
-
-
-def entry(result: SuiteResult, cell: Cell) -> str:
-    ratios = result.ratios(cell)
-    if not ratios:
-        return " / ".join(quantity(value, cell.unit) for value in cell.values.values())
-    others = [name for name in result.contenders() if name != result.baseline]
-    multiples = " / ".join(f"{ratios[name]:.2f}" if name in ratios else "-" for name in others)
-    own = quantity(cell.values[str(result.baseline)], cell.unit)
-    return f"{own}: {multiples.rstrip(' /-')}{' ▼' if cell.is_loss else ''}"
-
-
-def legend(result: SuiteResult) -> str:
-    others = " / ".join(name for name in result.contenders() if name != result.baseline)
-    if result.baseline is None:
-        return f"Each cell: {others}."
-    return f"Each cell: {result.baseline}, then as multiples of it {others}."
-
-
-def page(machine: dict[str, list[str]], results: Sequence[SuiteResult], plot: str) -> str:
-    facts = Table("", ["", ""], [[name, "; ".join(each)] for name, each in machine.items()])
-    verdicts = [verdict for result in results for verdict in result.verdicts]
-    parts = [
-        "# Benchmarks",
-        "`nonlin bench` times nonlin against its peers and holds it to speed targets. "
-        f"On the machine below it meets {sum(v.met for v in verdicts)} of {len(verdicts)}.",
-        plot,
-        "## Suites",
-        markdown(overview(results)),
-        "## Targets",
-        markdown(targets_table(results)),
-        "## Machine",
-        markdown(facts),
-        "## Method",
-        METHOD.strip(),
-        "## Running it",
-        COMMANDS.format(suites=" ".join(result.name for result in results)).strip(),
-        "## Every cell",
-        "Under each table is what its multiples are of. ▼ marks a loss to a peer.",
-        *(
-            f"<details><summary>{escape(result.name)}</summary>\n\n"
-            f"{markdown(every_cell(result))}\n\n</details>"
-            for result in results
-        ),
+def missed_table(results: Sequence[SuiteResult]) -> Table:
+    rows = [
+        [result.name, *verdict_row(verdict)]
+        for result in results
+        for verdict in result.verdicts
+        if not verdict.met
     ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return Table("", ["suite", "target", "goal", "measured"], rows)
+
+
+def machine_text(data: Data) -> str:
+    facts: dict[str, dict[str, None]] = {}
+    for suite in data.values():
+        for name, value in suite["machine"].items():
+            facts.setdefault(name, {})[value] = None
+    text = "; ".join(f"{name} {' or '.join(values)}" for name, values in facts.items())
+    return markdown(Table("", [], [], [f"Measured with {text}."]))
+
+
+def filled(page: str, sections: dict[str, str]) -> str:
+    """The page with each text between `<!-- name -->` and the next `<!-- end -->`."""
+
+    def section(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n{sections.get(match[1], '')}\n<!-- end -->"
+
+    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", section, page, flags=re.DOTALL)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
     options = parser.parse_args(arguments)
-    machine, results = load(options.files)
-    plots = []
-    for file, figure_of in (("steps.svg", peak_figure), ("benchmarks.svg", lead_figure)):
-        if figure := next(filter(None, map(figure_of, results)), None):
-            (options.docs / file).write_text(figure.svg(), encoding="utf-8")
-            plots += f"![{figure.title}]({file})", f"{figure.title.capitalize()}. {figure.caption}"
-    plot = "\n\n".join(plots)
-    (options.docs / "benchmarks.md").write_text(page(machine, results, plot), encoding="utf-8")
+    data_file, page_file = (options.docs / f"benchmarks.{kind}" for kind in ("json", "md"))
+
+    data = json.loads(data_file.read_text(encoding="utf-8"))
+    for file in options.files:
+        data |= read_run(file)
+    data = {name: data[name] for name in SUITES if name in data}
+    results = {name: SuiteResult.from_dict(name, saved) for name, saved in data.items()}
+
+    sections = {
+        "machine": machine_text(data),
+        "steps": markdown(steps_table(results["steps"])),
+        "suites": markdown(suites_table([*results.values()])),
+        "missed": markdown(missed_table([*results.values()])),
+    }
+    texts = {
+        data_file: data_text(data),
+        page_file: filled(page_file.read_text(encoding="utf-8"), sections),
+        options.docs / "steps.svg": step_figure(results["steps"]).svg(),
+        options.docs / "benchmarks.svg": lead_figure(results["headline"]).svg(),
+    }
+    for file, text in texts.items():
+        file.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

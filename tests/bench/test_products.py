@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from transformers import BertConfig, BertModel
 
-from nonlin.bench import SUITES, Options, products
+from nonlin.bench import SUITES, Options, feed_forward
 from nonlin.bench.inference import inference_cases
 from nonlin.bench.limit import multiply_adds
 from nonlin.bench.suite import Cell
@@ -16,9 +16,11 @@ def test_the_useful_work_is_that_of_eagers_products_in_both_passes():
 
 
 def test_each_target_of_the_blocks_gets_its_figure():
-    cases = products._cases([products.Size(8, 16)], True, Options(compile=False, seconds=0))
+    cases = feed_forward.block_cases(
+        [feed_forward.Size(1024, 16)], Options(compile=False, seconds=0)
+    )
     cells = [Cell(case.labels, case.measure()) for case in cases]
-    assert all(target.figure(cells) > 0 for target in SUITES["products"].targets)
+    assert all(target.figure(cells) > 0 for target in SUITES["feed-forward"].targets)
 
 
 def test_a_runtime_runs_the_same_model(tmp_path):

@@ -12,7 +12,7 @@ from nonlin.bench.variants import NOT_POINTWISE
 
 def result(suite, *times, standard=True):
     cells = [
-        Cell({"function": "silu", "size": 2 ** (10 + index)}, values)
+        Cell({"function": "serf", "size": 2 ** (10 + index)}, values)
         for index, values in enumerate(times)
     ]
     return SuiteResult.judge(SUITES[suite], cells, standard)
@@ -28,7 +28,7 @@ def figures(suite, *cells):
 
 
 def test_means_are_geometric_by_label_and_overall():
-    measured = result("eager", {"nonlin": 2, "eager": 1}, {"nonlin": 1, "eager": 8})
+    measured = result("headline", {"nonlin": 2, "eager": 1}, {"nonlin": 1, "eager": 8})
     assert [(mean.labels, pytest.approx(mean.ratios["eager"])) for mean in measured.means()] == [
         ({"size": 1024}, 0.5),
         ({"size": 2048}, 8),
@@ -74,14 +74,14 @@ def test_quadratic_growth_with_depth_is_caught(deep, growth):
         ({"model": "m", "layers": layers}, {"first call": 2 + later, "later call": later})
         for layers, later in [(120, deep), (30, 0.1)]
     ]
-    assert figures("depth", *cells) == [(2.1, True), growth]
+    assert figures("startup", *cells) == [(2.1, True), growth]
 
 
 @pytest.mark.parametrize(
     ("suite", "times", "met"),
     [
-        ("eager", [{"nonlin": 1, "eager": 1.71}], [True]),
-        ("eager", [{"nonlin": 1, "eager": 1.69}], [False]),
+        ("equal-pages", [{"nonlin": 1, "eager": 3.21}], [True]),
+        ("equal-pages", [{"nonlin": 1, "eager": 3.19}], [False]),
         ("formulas", [{"nonlin": 1, "eager": 1}, {"nonlin": 1, "eager": 10}], [True]),
         ("formulas", [{"nonlin": 1, "eager": 1}, {"nonlin": 1, "eager": 8}], [False]),
         ("learned", [{"nonlin": 1.2, "fixed": 1}], [True]),
@@ -100,10 +100,10 @@ def test_verdicts(suite, times, met):
 
 
 def test_tables_show_losses_as_plainly_as_wins():
-    text = lines(result("eager", {"nonlin": 2e-3, "eager": 1e-3}, {"nonlin": 1, "eager": 2}))
+    text = lines(result("headline", {"nonlin": 2e-3, "eager": 1e-3}, {"nonlin": 1, "eager": 2}))
     assert "2^10 2.00 ms 1.00 ms (0.50x)" in text
     assert "nonlin is behind a peer in 1 of 2 cells." in text
-    assert text[-1] == "eager speed-up over eager, geometric mean at least 1.70x 1.00x missed"
+    assert "at least 2.00x 1.00x missed" in " ".join(text)
 
 
 def test_memory_reads_in_bytes_and_stays_out_of_the_means():
@@ -117,12 +117,14 @@ def test_memory_reads_in_bytes_and_stays_out_of_the_means():
 
 
 def test_a_result_survives_json():
-    measured = result("eager", {"nonlin": 2, "eager": 1}, {"nonlin": 1, "eager": 8}, standard=False)
-    saved = json.loads(BenchReport({}, [measured]).to_json())["suites"]["eager"]
-    assert SuiteResult.from_dict("eager", saved) == measured
+    measured = result(
+        "headline", {"nonlin": 2, "eager": 1}, {"nonlin": 1, "eager": 8}, standard=False
+    )
+    saved = json.loads(BenchReport({}, [measured]).to_json())["suites"]["headline"]
+    assert SuiteResult.from_dict("headline", saved) == measured
 
 
 def test_a_verdict_on_other_cases_than_the_standard_ones_says_so():
-    *_, verdict, note = lines(result("eager", {"nonlin": 1, "eager": 2}, standard=False))
+    *_, verdict, note = lines(result("headline", {"nonlin": 1, "eager": 2}, standard=False))
     assert verdict.endswith("met*")
     assert note.startswith("* On the chosen cases")

@@ -1,17 +1,26 @@
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from nonlin.bench import SUITES, Options
+from nonlin.bench.result import SuiteResult
 from nonlin.bench.steps import Step, step_suite
 from nonlin.bench.suite import Cell
 from nonlin.workloads.training import Recipe
 
+PEAKS = {"eager": 8, "nonlin": 2, "compile": 4, "nonlin + compile": 3}
+
 
 def test_each_target_judges_the_peak_of_its_own_step():
     suite = SUITES["steps"]
-    cases = suite.cases(Options())
-    cells = [Cell(case.labels, {"nonlin": n, "eager": 1}) for n, case in enumerate(cases)]
-    assert [target.figure(cells) for target in suite.targets[:5]] == [0, 2, 4, 6, 8]
-    assert [target.bound for target in suite.targets[:5]] == [0.30, 0.42, 0.42, 0.20, 0.30]
+    cells = [
+        Cell({"model": "distilgpt2", "measure": "peak memory"}, PEAKS),
+        Cell({"model": "SmolLM2, LoRA", "measure": "peak memory"}, {"eager": 10, "nonlin": 5}),
+    ]
+    verdicts = SuiteResult.judge(suite, cells).verdicts
+    assert [(each.target.split(":")[0], each.measured, each.met) for each in verdicts] == [
+        ("distilgpt2", 0.25, True),
+        ("SmolLM2, LoRA", 0.5, False),
+        ("nonlin + compile", 0.75, False),
+    ]
 
 
 def test_a_step_includes_the_head_and_the_loss(tmp_path):

@@ -1,15 +1,12 @@
 import itertools
 import math
 import os
-import platform
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import nonlin
-from nonlin.bench import SUITES, Options, feed_forward, probes, run
+from nonlin.bench import SUITES, Options, conditions, feed_forward, probes, run
 from nonlin.bench.grid import Grid
 from nonlin.bench.processes import probe
 from nonlin.bench.suite import Cell
@@ -33,8 +30,11 @@ def test_the_catalogue_suite_leaves_no_function_out():
     assert {name for (name,) in labels("catalogue", "function")} >= set(nonlin.names())
 
 
-@pytest.mark.parametrize("suite", [s for s in SUITES.values() if isinstance(s.cases, Grid)])
-def test_each_target_of_a_grid_finds_cells_to_judge(suite):
+@pytest.mark.parametrize(
+    "name", ["catalogue", "sizes", "formulas", "calls", "rows", "learned", "values"]
+)
+def test_each_target_of_a_grid_finds_cells_to_judge(name):
+    suite = SUITES[name]
     everyone = dict.fromkeys(["nonlin", "eager", "clone", "warm copy", "fixed", "normal"], 1.0)
     cells = [Cell(case.labels, everyone) for case in suite.cases(Options())]
     assert len({tuple(cell.labels.values()) for cell in cells}) == len(cells)
@@ -56,17 +56,16 @@ def test_a_narrowed_run_does_not_claim_to_be_standard():
     assert [result.standard for result in run(options=options).results] == [False]
 
 
-def test_feed_forward_memory_is_what_the_shapes_say(monkeypatch):
-    monkeypatch.setattr(feed_forward, "TOKENS", 32)
-    monkeypatch.setattr(feed_forward, "FEATURES", 16)
-    cases = feed_forward.feed_forward_cases(Options(compile=False, seconds=0))[:4]
-    measured = {case.labels["measure"]: case.measure() for case in cases}
+def test_feed_forward_memory_is_what_the_shapes_say():
+    size = feed_forward.Size(32, 16)
+    (case,) = feed_forward.block_cases([size], Options(), ["gelu"], ["held memory"])
     # The result, and one or two tensors of four times its width.
-    assert measured["held memory"] == {"nonlin": 5 * 32 * 16 * 4, "eager": 9 * 32 * 16 * 4}
+    assert case.measure() == {"nonlin": 5 * 32 * 16 * 4, "eager": 9 * 32 * 16 * 4}
 
 
 def test_startup_measures_what_its_targets_read():
-    assert list(probe("startup")) == [target.description for target in SUITES["startup"].targets]
+    cells = [Cell({}, probe("startup"))]
+    assert all(target.figure(cells) > 0 for target in SUITES["startup"].targets[:3])
 
 
 def test_the_depth_probe_gets_a_new_model_for_each_call(monkeypatch):
@@ -83,18 +82,19 @@ def test_the_growth_probe_sees_a_leak(monkeypatch):
     assert probes.growth("calls", 1, 2)["growth"] > 2**26
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
-def test_freed_memory_is_kept_only_for_the_while():
-    script = """
-import resource, torch
-from nonlin.bench.conditions import keeping_freed_memory
-def faults():
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    torch.ones(2**24)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-with keeping_freed_memory():
-    kept = min(faults() for _ in range(20))
-print(kept, faults())
-"""
-    kept, returned = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-    assert 10 * kept < returned
+@pytest.mark.parametrize(
+    ("mode", "variable", "runs"),
+    [("madvise", "1", True), ("madvise", "0", False), ("always", "0", True)],
+)
+def test_equal_pages_runs_only_where_torch_gets_the_same_pages(monkeypatch, mode, variable, runs):
+    monkeypatch.setattr(conditions, "huge_page_mode", lambda: mode)
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", variable)
+    assert len(SUITES["equal-pages"].cases(Options())) == (132 if runs else 0)
+
+
+def test_a_case_that_two_parts_of_a_suite_give_is_run_once():
+    options = Options(["tanh"], sizes=[8], dtypes=["float16"], threads=[1])
+    assert [case.labels["pass"] for case in SUITES["catalogue"].cases(options)] == [
+        "fwd",
+        "fwd+bwd",
+    ]

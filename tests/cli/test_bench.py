@@ -44,7 +44,7 @@ def test_tables_and_page_cover_the_suites_that_time_the_function(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["catalog"], "choose from headline, catalogue"),
+        (["catalog"], "choose from headline, equal-pages"),
         (["--functions", "selo"], "selu"),
         (["formulas"], "try headline"),
         (["--sizes", "big"], "2^16"),

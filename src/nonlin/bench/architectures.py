@@ -39,7 +39,7 @@ def _from_timm(name: str) -> Any:
 
 
 def _unet() -> Any:
-    """That of Ho et al. (2020) for CIFAR-10."""
+    """The U-Net of Ho et al. (2020) for CIFAR-10."""
     from diffusers import UNet2DModel
 
     attends = ["", "Attn", "", ""]

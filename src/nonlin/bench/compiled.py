@@ -1,4 +1,4 @@
-"""torch.compile as a peer: built for the threads and vectors in use, and never quietly eager."""
+"""torch.compile as a peer: built for the threads and vectors in use, with no fallback to eager."""
 
 from collections.abc import Callable
 from typing import Any

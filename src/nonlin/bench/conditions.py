@@ -1,17 +1,15 @@
 """The state of the process, made the same for every case and contender."""
 
-import ctypes
-import platform
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 # glibc's largest threshold for taking a block straight from the system is 32 MiB.
 _LARGE_BLOCK_BYTES = 31 * 2**20
-# mallopt's M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_MMAP_MAX.
-_KEEPING = {-1: 2**31 - 1, -4: 0}
-_SETTLED = {-1: 2 * _LARGE_BLOCK_BYTES, -3: _LARGE_BLOCK_BYTES, -4: 65_536}
 
 
 def settle_allocator() -> None:
@@ -23,28 +21,23 @@ def settle_allocator() -> None:
     torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8)
 
 
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """Have glibc reuse large blocks too, as caching allocators do. Others stay as they are."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    library = ctypes.CDLL(None)
-    for setting in _KEEPING.items():
-        library.mallopt(*setting)
-    try:
-        yield
-    finally:
-        for setting in _SETTLED.items():
-            library.mallopt(*setting)
-        library.malloc_trim(0)
+def has_equal_pages() -> bool:
+    """Whether torch's large tensors get the same pages as nonlin's, which asks for huge ones."""
+    return huge_page_mode() != "madvise" or os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
+
+
+def huge_page_mode() -> str:
+    """Linux's setting. Under "madvise", memory gets huge pages only on request."""
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    chosen = re.search(r"\[(\w+)\]", setting.read_text()) if setting.exists() else None
+    return chosen[1] if chosen else "unknown"
 
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
+    previous = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous)

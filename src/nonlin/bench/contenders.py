@@ -1,4 +1,4 @@
-"""Who competes at a point of a grid, and on which values."""
+"""The calls that are timed against each other at one point of a grid."""
 
 import dataclasses
 import functools
@@ -29,12 +29,12 @@ _LEAST_SHARED_SIZE = 2**15
 
 def against_eager(point: Point, options: Options) -> Calls:
     """nonlin and torch eager, on the same tensors."""
-    return _race(point, {})
+    return _calls(point, {})
 
 
 def against_peers(point: Point, options: Options) -> Calls:
     """nonlin, eager, and torch.compile with one graph for all sizes."""
-    return _race(point, _compile_entry(point, options))
+    return _calls(point, _compile_entry(point, options))
 
 
 def against_static_peers(point: Point, options: Options) -> Calls:
@@ -48,23 +48,23 @@ def against_peers_and_copies(point: Point, options: Options) -> Calls:
     if not point.backward and point.workload.inputs is inputs.dense:
         (buffer,) = point.arguments()
         more |= {"clone": torch.clone, "warm copy": buffer.copy_}
-    return _race(point, more)
+    return _calls(point, more)
 
 
 def across_values(point: Point, options: Options) -> Calls:
     """nonlin against itself, on ordinary values and on hard ones."""
-    arguments, gradient = tensors(point)
+    arguments, grad_output = tensors(point)
     samples = {"normal": arguments}
     samples |= {name: list(map(harden, arguments)) for name, harden in HARD_VALUES.items()}
     function = point.workload.nonlin
-    return {name: one_pass(function, values, gradient) for name, values in samples.items()}
+    return {name: one_pass(function, values, grad_output) for name, values in samples.items()}
 
 
 def tensors(point: Point) -> tuple[list[Any], Tensor | None]:
     """The arguments, and for a backward pass `grad_output`.
 
-    The gradient is dense and laid out like the result, as a real layer's is. That of `.sum()` is
-    one number, broadcast.
+    `grad_output` is dense and laid out like the result, as a real layer's is. The one from
+    `.sum()` is one number, broadcast.
     """
     arguments = point.arguments()
     if not point.backward:
@@ -74,20 +74,22 @@ def tensors(point: Point) -> tuple[list[Any], Tensor | None]:
 
 
 def one_pass(
-    function: Function, arguments: Sequence[Any], gradient: Tensor | None
+    function: Function, arguments: Sequence[Any], grad_output: Tensor | None
 ) -> Callable[[], object]:
-    """A call that runs forward, and then backward too if there is a gradient."""
-    if gradient is None:
+    """A call that runs forward, and then backward too if there is a `grad_output`."""
+    if grad_output is None:
         return functools.partial(function, *arguments)
     leaves = [tensor.detach().requires_grad_() for tensor in arguments]
-    return lambda: torch.autograd.grad(function(*leaves), leaves, gradient, allow_unused=True)
+    return lambda: torch.autograd.grad(function(*leaves), leaves, grad_output, allow_unused=True)
 
 
-def _race(point: Point, more: dict[str, Function]) -> Calls:
+def _calls(point: Point, more: dict[str, Function]) -> Calls:
     workload = point.workload
     functions = {"nonlin": workload.nonlin, "eager": workload.eager, **more, **workload.others}
-    arguments, gradient = tensors(point)
-    return {name: one_pass(function, arguments, gradient) for name, function in functions.items()}
+    arguments, grad_output = tensors(point)
+    return {
+        name: one_pass(function, arguments, grad_output) for name, function in functions.items()
+    }
 
 
 def _compile_entry(point: Point, options: Options) -> dict[str, Function]:

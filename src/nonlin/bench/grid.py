@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,15 +69,13 @@ class Grid:
     sizes: Sequence[int] = (inputs.SMALL, inputs.MEDIUM, inputs.LARGE)
     dtypes: Sequence[str] = ("float32",)
     passes: Sequence[str] = (FORWARD, BOTH_PASSES)
-    # Left empty, as many as torch has.
+    # Empty means torch's thread count.
     threads: Sequence[int] = ()
     # The pause before each turn, for contenders with thread pools of their own.
     rest: float = 0.0
-    # What else holds while a case is measured.
-    conditions: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def __call__(self, options: Options) -> list[Case]:
-        # What torch.compile must compile anew for varies slowest.
+        # The size varies fastest, so that one compiled graph serves consecutive cases.
         choices = itertools.product(
             [each for each in self.workloads if each.name in (options.functions or [each.name])],
             [getattr(torch, name) for name in options.dtypes or self.dtypes],
@@ -94,5 +91,5 @@ class Grid:
 
     def _measure(self, point: Point, options: Options) -> dict[str, float]:
         settle_allocator()
-        with using_threads(point.threads), self.conditions():
+        with using_threads(point.threads):
             return interleaved(self.contenders(point, options), options.seconds, rest=self.rest)

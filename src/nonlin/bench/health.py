@@ -37,7 +37,7 @@ def _transformer() -> tuple[nn.Module, Tensor]:
     return demo.Transformer(), torch.randint(demo.VOCABULARY, (2, 128))
 
 
-# Its whole step takes less time than Python needs to look at it, so it is shown but has no target.
+# Its step is shorter than the Python overhead of the hooks, so it is shown but has no target.
 _TINY = "tiny MLP"
 MODELS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
     "MLP": _mlp,

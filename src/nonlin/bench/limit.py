@@ -13,7 +13,7 @@ from nonlin.kernels.cpu import calling, host
 from nonlin.measure.timing import interleaved
 
 LIMIT = "limit"
-# Two units with a latency of up to six cycles need this many sums under way.
+# Two FMA units with a latency of up to six cycles need this many independent sums.
 _SUMS = 12
 # A few hundredths of a second: long enough for the clock rate to settle.
 _MOST_ROUNDS = 2**24

@@ -53,7 +53,7 @@ class Head:
         return {name: functools.partial(step, loss) for name, loss in losses.items()}
 
     def beyond_gradients(self, step: Callable[[], object]) -> int:
-        step()  # What a first call compiles and caches is no part of a later one.
+        step()  # The first call compiles and fills caches.
         gradients = (self.tokens + self.classes) * self.width * self.dtype.itemsize
         return allocated(step, device=self.device).peak - gradients
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from nonlin.bench.conditions import huge_page_mode
 from nonlin.kernels.cpu.target import host
 
 _OTHER_PEERS = ("onnxruntime", "openvino", "jax")
@@ -19,7 +20,7 @@ def describe_machine() -> dict[str, str]:
         "processor": _processor(),
         "logical cores": str(os.cpu_count()),
         "vectors": f"torch {torch.backends.cpu.get_cpu_capability()}, nonlin {_vectors()}",
-        "huge pages": _huge_pages(),
+        "huge pages": huge_page_mode(),
         "system": platform.platform(),
         "python": platform.python_version(),
         **{package: version(package) for package in ("nonlin", "torch", "llvmlite")},
@@ -30,13 +31,6 @@ def describe_machine() -> dict[str, str]:
 def _vectors() -> str:
     target = host()
     return "none" if target is None else {4: "NEON", 8: "AVX2", 16: "AVX512"}[target.lanes]
-
-
-def _huge_pages() -> str:
-    """Under "madvise" only those who ask get them, as nonlin does for large results."""
-    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    chosen = re.search(r"\[(\w+)\]", setting.read_text()) if setting.exists() else None
-    return chosen[1] if chosen else "unknown"
 
 
 def _processor() -> str:

@@ -95,7 +95,7 @@ def _measure(
 
 
 def step_memory(runner: Runner, measure: str) -> int:
-    runner.training_step()  # What a first step compiles and caches is no part of a later one.
+    runner.training_step()  # The first step compiles and fills caches.
     use = allocated(runner.objective, then=runner.backward)
     return use.held if measure == HELD else use.peak
 

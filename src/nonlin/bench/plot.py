@@ -6,16 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from nonlin.bench.result import SuiteResult
-from nonlin.bench.suite import PEAK, Cell
+from nonlin.bench.steps import BOTH
+from nonlin.bench.suite import PEAK, TRAINING, Cell
 from nonlin.bench.wording import label_text
 from nonlin.display import Figure
 
 # These labels choose a dot's panel, colour and shape. The others name its row.
 _PANEL, _COLOUR, _SHAPE = "pass", "size", "dtype"
 
+_STEP_BARS = {
+    "compile": ("torch.compile", "0.7"),
+    "nonlin": ("nonlin.accelerate", "C0"),
+    BOTH: ("both", "C2"),
+}
+
 
 def lead_figure(result: SuiteResult) -> Figure | None:
-    """None for a suite with no race against a peer."""
+    """None for a suite that times no peer."""
     cells = [cell for cell in result.cells if cell.unit == "s" and cell.lead is not None]
     if not cells:
         return None
@@ -55,30 +62,33 @@ def _draw(cells: Sequence[Cell], rows: Sequence[str], figure: Any) -> None:
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3)
 
 
-def peak_figure(result: SuiteResult) -> Figure | None:
-    """The peak of each whole step, before and after. None for any other suite."""
-    cells = [cell for cell in result.cells if cell.labels.get("measure") == PEAK]
-    if result.name != "steps" or not cells:
-        return None
-    caption = "With head, loss and gradients; without weights or an optimiser."
-    title = "peak memory of a training step"
-    return Figure(title, functools.partial(_draw_peaks, cells), caption, (7, 0.9 + len(cells) / 2))
+def step_figure(result: SuiteResult) -> Figure:
+    """The peak and the time of each training step, as shares of eager's."""
+    height = 1.1 + 0.62 * len(result.label_values()["model"])
+    caption = "With head, loss and gradients; without weights or an optimiser. Shorter is better."
+    draw = functools.partial(_draw_steps, result.cells)
+    return Figure("a training step, against eager", draw, caption, (9, height))
 
 
-def _draw_peaks(cells: Sequence[Cell], figure: Any) -> None:
-    axes = figure.subplots()
-    for name, label, shift, colour in (
-        ("eager", "eager", -0.2, "0.7"),
-        ("nonlin", "accelerated", 0.2, "C0"),
-    ):
-        places = [row + shift for row in range(len(cells))]
-        sizes = [cell.values[name] / 2**20 for cell in cells]
-        axes.bar_label(axes.barh(places, sizes, 0.4, color=colour, label=label), fmt=" {:,.0f}")
-    axes.set_yticks(range(len(cells)), [_text(cell, ["model"]) for cell in cells])
-    axes.invert_yaxis()
-    axes.set(xlabel="peak of a training step, MiB")
-    axes.margins(x=0.1)
-    axes.legend(loc="lower right")
+def _draw_steps(cells: Sequence[Cell], figure: Any) -> None:
+    bar_height, legend = 0.26, {}
+    panels = {PEAK: "peak memory, as a share of eager's", TRAINING: "time, as a share of eager's"}
+    for axes, measure in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
+        rows = [cell for cell in cells if cell.labels["measure"] == measure]
+        for row, cell in enumerate(rows):
+            names = [name for name in _STEP_BARS if name in cell.values]
+            for index, name in enumerate(names):
+                label, colour = _STEP_BARS[name]
+                place = row + (index - (len(names) - 1) / 2) * bar_height
+                legend[label] = axes.barh(
+                    place, cell.ratios("eager")[name], bar_height, color=colour
+                )
+                axes.bar_label(legend[label], fmt=" {:.2f}")
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set_yticks(range(len(rows)), [_text(cell, ["model"]) for cell in rows])
+        axes.set(title=panels[measure], ylim=(len(rows) - 0.5, -0.5))
+        axes.margins(x=0.13)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3)
 
 
 def _text(cell: Cell, names: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""What only a new process can show: first steps, and memory that is never given back."""
+"""Cases that need a new process: start-up times and memory leaks."""
 
 import functools
 import json

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nonlin.bench.plot import lead_figure
+from nonlin.bench.plot import lead_figure, step_figure
 from nonlin.bench.result import SuiteResult, Verdict
 from nonlin.bench.suite import Cell, Labels
 from nonlin.bench.wording import describe, label_text, quantity
@@ -31,20 +31,28 @@ class BenchReport(Report):
             if len(result.means()) > 1:
                 tables.append(_means_table(result))
         tables.append(Table("Machine", ["", ""], list(self.machine.items())))
-        targets = targets_table(self.results)
+        targets = _targets_table(self.results)
         return [*tables, targets] if targets.rows else tables
 
     def figures(self) -> list[Figure]:
-        return [figure for figure in map(lead_figure, self.results) if figure]
+        return [
+            figure
+            for result in self.results
+            if (figure := step_figure(result) if result.name == "steps" else lead_figure(result))
+        ]
 
 
-def shared_labels(result: SuiteResult) -> Labels:
+def _shared_labels(result: SuiteResult) -> Labels:
     return {name: values[0] for name, values in result.label_values().items() if len(values) == 1}
 
 
-def targets_table(results: Sequence[SuiteResult]) -> Table:
+def _targets_table(results: Sequence[SuiteResult]) -> Table:
     rows = [
-        [result.name, *_verdict_row(verdict, result.standard)]
+        [
+            result.name,
+            *verdict_row(verdict),
+            ("met" if verdict.met else "missed") + ("" if result.standard else "*"),
+        ]
         for result in results
         for verdict in result.verdicts
     ]
@@ -53,16 +61,15 @@ def targets_table(results: Sequence[SuiteResult]) -> Table:
     return Table("Targets", ["suite", "target", "goal", "measured", "verdict"], rows, notes)
 
 
-def _verdict_row(verdict: Verdict, standard: bool) -> list[str]:
+def verdict_row(verdict: Verdict) -> list[str]:
     side = "at least" if verdict.higher_is_better else "at most"
     bound, measured = (quantity(each, verdict.unit) for each in (verdict.bound, verdict.measured))
-    outcome = ("met" if verdict.met else "missed") + ("" if standard else "*")
-    return [verdict.target, f"{side} {bound}", measured, outcome]
+    return [verdict.target, f"{side} {bound}", measured]
 
 
 def _cells_table(result: SuiteResult) -> Table:
     varying, contenders = result.varying_labels(), result.contenders()
-    notes = [f"Every row: {describe(shared)}."] if (shared := shared_labels(result)) else []
+    notes = [f"Every row: {describe(shared)}."] if (shared := _shared_labels(result)) else []
     if result.baseline:
         notes.append(f"In brackets: as a multiple of the {result.baseline} column.")
     if losses := result.losses():

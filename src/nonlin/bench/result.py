@@ -1,4 +1,4 @@
-"""What one suite's cells add up to: geometric means, and a verdict on each target."""
+"""One suite's results: its cells, their geometric means, and whether each target is met."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ FASTER_PEER = "faster peer"
 
 @dataclass(frozen=True)
 class Verdict:
-    """How a target fared."""
+    """A target, its measured figure, and whether it is met."""
 
     target: str
     measured: float
@@ -44,7 +44,7 @@ class SuiteResult:
 
     @classmethod
     def judge(cls, suite: Suite, cells: Sequence[Cell], standard: bool = True) -> Self:
-        """Hold the cells to each target that any of them bears on."""
+        """Check each target that covers at least one of the cells."""
         verdicts = [
             Verdict(t.description, figure, t.bound, t.higher_is_better, t.unit, t.is_met(figure))
             for t in suite.targets

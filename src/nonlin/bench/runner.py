@@ -28,7 +28,8 @@ def run(
             cells = [Cell(case.labels, case.measure()) for case in tracked]
             results.append(SuiteResult.judge(suite, cells, _is_standard(suite, cases, options)))
     if not results:
-        raise ValueError("the chosen suites have no cases with these options on this machine")
+        chosen = "; ".join(f"{suite.name} times {suite.description}" for suite in suites)
+        raise ValueError(f"no cases fit these options on this machine: {chosen}")
     return BenchReport(describe_machine(), results)
 
 

@@ -1,4 +1,4 @@
-"""ReLU blocks that skip their silent units, against the same layers run densely by torch."""
+"""ReLU blocks that skip their inactive units, against the same layers run densely by torch."""
 
 import functools
 import importlib.util
@@ -107,7 +107,7 @@ def _measure(
 
 def _hidden_memory(runner: Runner) -> int:
     """What is held for backward besides the input and the output."""
-    runner.training_step()  # What a first step compiles and caches is no part of a later one.
+    runner.training_step()  # The first step compiles and fills caches.
     (x,) = runner.inputs.args
     return allocated(lambda: [runner.model(x)], then=runner.backward).held - x.nbytes
 

@@ -12,7 +12,7 @@ DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Values of the label "measure". A cell whose measure ends in "memory" is in bytes, not seconds.
 HELD, PEAK, TRAINING, INFERENCE = "held memory", "peak memory", "training step", "inference"
 
-# The contenders that nonlin loses to if it is slower. The others are floors, or nonlin itself.
+# The contenders against which a cell can be a loss. The others are lower bounds, or nonlin itself.
 PEERS = ("eager", "compile", "onnxruntime", "openvino", "jax")
 
 # In float32 this is 1 GiB a tensor, and an eager formula holds about ten of them.
@@ -21,7 +21,7 @@ _LARGEST_SIZE = 2**28
 
 @dataclass(frozen=True)
 class Options:
-    """How to run the suites. An empty sequence leaves the choice to each suite."""
+    """How to run the suites. An empty sequence means each suite's default."""
 
     functions: Sequence[str] = ()
     sizes: Sequence[int] = ()
@@ -61,6 +61,19 @@ class Case:
     measure: Callable[[], dict[str, float]]
 
 
+type Cases = Callable[[Options], list[Case]]
+
+
+def combined(*parts: Cases) -> Cases:
+    """The cases of all the parts. One that the options make several parts give is run once."""
+
+    def cases(options: Options) -> list[Case]:
+        unique = {(*case.labels.items(),): case for part in parts for case in part(options)}
+        return list(unique.values())
+
+    return cases
+
+
 @dataclass(frozen=True)
 class Cell:
     """A measured case."""
@@ -95,7 +108,7 @@ class Cell:
 class Target:
     """A figure drawn from a suite's cells, and the bound that it should keep.
 
-    The figure is NaN if no cell bears on it. The unit is "x" for a ratio, "s" or "B".
+    The figure is NaN if it covers no cell. The unit is "x" for a ratio, "s" or "B".
     """
 
     description: str
@@ -114,6 +127,6 @@ class Suite:
 
     name: str
     description: str
-    cases: Callable[[Options], list[Case]]
+    cases: Cases
     targets: Sequence[Target] = ()
     baseline: str | None = "nonlin"

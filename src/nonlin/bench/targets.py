@@ -24,8 +24,8 @@ def at_most(bound: float, description: str, figure: PerCell, unit: str = "x") ->
     return Target(description, _summed_up(figure, max), bound, higher_is_better=False, unit=unit)
 
 
-def over_both_peers() -> Target:
-    """torch's products use half of the vectors of an AMD processor with AVX-512."""
+def over_both_peers(**labels: object) -> Target:
+    """The bound is higher on AMD with AVX-512, where torch's products use half the vector width."""
     target = host()
     bound = 2 if target is not None and target.is_amd and target.lanes == 16 else 1.2
 
@@ -33,7 +33,8 @@ def over_both_peers() -> Target:
         peers = [cell.values[name] for name in ("eager", "compile") if name in cell.values]
         return min(peers) / cell.values["nonlin"] if cell.unit == "s" else None
 
-    return at_least(bound, "speed-up over the faster of eager and torch.compile, worst", figure)
+    description = "speed-up over the faster of eager and torch.compile, worst"
+    return at_least(bound, description, where(figure, **labels))
 
 
 def lead(cell: Cell) -> float | None:
@@ -41,7 +42,7 @@ def lead(cell: Cell) -> float | None:
 
 
 def value(name: str) -> PerCell:
-    return lambda cell: cell.values[name]
+    return lambda cell: cell.values.get(name)
 
 
 def ratio(top: str, bottom: str) -> PerCell:
@@ -59,7 +60,7 @@ def where(figure: PerCell, **wanted: object) -> PerCell:
     """
 
     def covers(cell: Cell) -> bool:
-        pairs = ((cell.labels[name.rstrip("_")], test) for name, test in wanted.items())
+        pairs = ((cell.labels.get(name.rstrip("_")), test) for name, test in wanted.items())
         return all(test(label) if callable(test) else label == test for label, test in pairs)
 
     return lambda cell: figure(cell) if covers(cell) else None
@@ -68,10 +69,11 @@ def where(figure: PerCell, **wanted: object) -> PerCell:
 def growth_with_depth(cells: Sequence[Cell]) -> float:
     """The time for one layer of a deep model over that of a shallow one: 1 if it is linear."""
     costs: dict[object, list[float]] = {}
-    for cell in sorted(cells, key=lambda cell: cell.labels["layers"]):
+    with_layers = [cell for cell in cells if "layers" in cell.labels]
+    for cell in sorted(with_layers, key=lambda cell: cell.labels["layers"]):
         per_layer = cell.values["later call"] / int(cell.labels["layers"])
         costs.setdefault(cell.labels["model"], []).append(per_layer)
-    return max(each[-1] / each[0] for each in costs.values())
+    return max((each[-1] / each[0] for each in costs.values()), default=math.nan)
 
 
 def _summed_up(figure: PerCell, summary: Summary) -> Callable[[Sequence[Cell]], float]:

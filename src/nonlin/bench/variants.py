@@ -73,16 +73,28 @@ def _norm(name: str, vectors: int) -> Workload:
     return Workload(name, ours, theirs, inputs.with_vectors(inputs.dense, vectors))
 
 
+@functools.cache
+def _labels(rows: int, classes: int) -> Tensor:
+    return torch.arange(rows) % classes
+
+
+def _with_labels(loss: Function) -> Function:
+    return lambda logits: loss(logits, _labels(*logits.shape), reduction="none")
+
+
 ROWS = (
     _norm("rms_norm", vectors=1),
     _norm("layer_norm", vectors=2),
     _shared("softmax", dim=-1),
     _shared("log_softmax", dim=-1),
     Workload("maxout", nonlin.maxout, lambda x: x.unflatten(-1, (-1, 2)).amax(-1), inputs.packed),
+    Workload("cross_entropy", _with_labels(nonlin.cross_entropy), _with_labels(F.cross_entropy)),
 )
 
 SHORT_ROWS = tuple(
-    dataclasses.replace(workload, inputs=inputs.with_vectors(inputs.short_rows, vectors))
+    dataclasses.replace(
+        workload, inputs=inputs.with_vectors(inputs.short_rows, vectors), variant={"rows": "of 64"}
+    )
     for workload, vectors in zip(ROWS, (1, 2, 0), strict=False)
 )
 
