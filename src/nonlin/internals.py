@@ -1,7 +1,7 @@
-"""The private names of torch's that nonlin needs, and a self-test of them.
+"""The private torch names that nonlin needs, and a self-test of them.
 
-Any release of torch may drop or change one. Then no kernel runs and `accelerate` does nothing:
-every result comes from torch's own operations, after one warning.
+Any release of torch may drop or change one. If that happens, nonlin warns once, no kernel runs and
+`accelerate` does nothing: every result comes from torch's own operations.
 """
 
 import functools
@@ -15,48 +15,48 @@ from typing import Any
 
 import torch
 
-# Every name that has been asked for, and those of them that this torch lacks.
+# Every name that was looked up, and the ones that this version of torch lacks.
 NAMES: list[str] = []
 _missing: list[str] = []
 
 
-def _find(path: str, stand_in: Any = None) -> Any:
-    """`module:attribute`. Only those that the fallback uses need a stand-in."""
+def _find(path: str, default: Any = None) -> Any:
+    """Look up `module:attribute`. A name that the fallback uses needs a `default`."""
     NAMES.append(path)
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
         _missing.append(path.replace(":", "."))
-        return stand_in or functools.partial(_refuse, _missing[-1])
+        return default or functools.partial(_raise_missing, _missing[-1])
 
 
-def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
+def _raise_missing(name: str, *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(f"This part of nonlin needs {name}, which torch {torch.__version__} lacks.")
 
 
-def _no(*args: Any) -> bool:
+def _return_false(*args: Any) -> bool:
     return False
 
 
-def _nothing(*args: Any) -> None:
+def _return_none(*args: Any) -> None:
     return None
 
 
-# What is tracing or transforming a call.
+# Detecting modes, tracers and transforms.
 dispatch_mode_count = _find("torch:_C._len_torch_dispatch_stack")
-function_modes_are_enabled = _find("torch:_C._is_torch_function_mode_enabled", _no)
+function_modes_are_enabled = _find("torch:_C._is_torch_function_mode_enabled", _return_false)
 function_mode_count = _find("torch:_C._len_torch_function_stack", int)
 function_mode_at = _find("torch:_C._get_function_stack_at")
-is_jit_tracing = _find("torch:_C._is_tracing", _no)
-transforms_are_active = _find("torch:_C._are_functorch_transforms_active", _no)
-transform_stack = _find("torch:_C._functorch.get_interpreter_stack", _nothing)
+is_jit_tracing = _find("torch:_C._is_tracing", _return_false)
+transforms_are_active = _find("torch:_C._are_functorch_transforms_active", _return_false)
+transform_stack = _find("torch:_C._functorch.get_interpreter_stack", _return_none)
 is_key_included = _find("torch:_C._dispatch_tls_is_dispatch_key_included")
 is_any_autocast_enabled = _find("torch:_C._is_any_autocast_enabled")
 is_forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled", lambda: True)
 set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled", nullcontext)
 FakeTensor = _find("torch._subclasses:FakeTensor")
 
-# Stepping around those.
+# Disabling or bypassing modes and transforms.
 without_transforms = _find("torch:_C._DisableFuncTorch")
 without_dispatch = _find("torch:_C._DisableTorchDispatch")
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
@@ -72,19 +72,19 @@ DeviceContext = _find("torch.utils._device:DeviceContext")
 DispatchKey, DispatchKeySet = _find("torch:_C.DispatchKey"), _find("torch:_C.DispatchKeySet")
 dispatch_keys = _find("torch:_C._dispatch_keys")
 TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards")
-# What inductor's code calls. It takes half the time of torch.empty_like.
+# Inductor's allocator. It takes half the time of torch.empty_like.
 empty_strided_cpu = _find("torch:_C._dynamo.guards._empty_strided_cpu")
-# Takes a tensor, a shape, strides and a further offset.
+# Takes a tensor, a shape, strides and an offset to add to the tensor's own.
 raw_view = _find("torch:_C._dynamo.guards._reinterpret_tensor")
 data_address = _find("torch:_C._data_address")
 # False for sparse tensors, and for those that `torch.func` has wrapped.
-has_storage = _find("torch:_C._has_storage", _no)
+has_storage = _find("torch:_C._has_storage", _return_false)
 storage_use_count = _find("torch:_C._storage_Use_Count")
 # Takes the tensors that have been changed in place.
 bump_version = _find("torch:_C._increment_version")
 # Takes a class, a shape, strides, a dtype and a device, and allocates no memory.
 wrapper_tensor = _find("torch:Tensor._make_wrapper_subclass")
-# Each of two Python objects gets the other's data and autograd history.
+# Swaps the data and the autograd history of two tensor objects.
 swap_contents = _find("torch:_C._swap_tensor_impl")
 # A copy that shares the tensor's memory until either is written.
 lazy_clone = _find("torch:Tensor._lazy_clone")
@@ -96,12 +96,12 @@ tree_map_only = _find("torch.utils._pytree:tree_map_only")
 # Autograd.
 FunctionBase = _find("torch:_C._FunctionBase")
 SingleLevelFunction = _find("torch.autograd.function:_SingleLevelFunction")
-# The number that this thread's next autograd node will have.
+# The sequence number of this thread's next autograd node.
 next_sequence_nr = _find("torch:_C._autograd._get_sequence_nr", int)
-creation_meta = _find("torch:_C._autograd._get_creation_meta", _nothing)
+creation_meta = _find("torch:_C._autograd._get_creation_meta", _return_none)
 set_creation_meta = _find("torch:_C._autograd._set_creation_meta")
 ORDINARY_VIEW = _find("torch:_C._autograd.CreationMeta.DEFAULT")
-top_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", _nothing)
+top_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", _return_none)
 pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_hooks")
 push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_hooks")
 allows_saved_tensor_hooks = _find("torch:_C._autograd._saved_tensors_hooks_is_enabled")
@@ -112,7 +112,7 @@ is_full_backward = _find("torch.autograd:_is_checkpoint_valid")
 
 # Operators.
 grouped_mm = _find("torch:_grouped_mm")
-# A view that autograd does not know to be one.
+# A view that autograd does not track as a view.
 unsafe_view = _find("torch:ops.aten._unsafe_view")
 # Unlike softmax, it gives zeros for a row that is masked out entirely.
 safe_softmax = _find("torch:ops.aten._safe_softmax")
@@ -120,7 +120,7 @@ safe_softmax = _find("torch:ops.aten._safe_softmax")
 # torch.compile.
 _FRAMES = "torch:_C._dynamo.eval_frame"
 # Not None while a function that `torch.compile` has wrapped is running.
-compile_callback = _find(f"{_FRAMES}.get_eval_frame_callback", _nothing)
+compile_callback = _find(f"{_FRAMES}.get_eval_frame_callback", _return_none)
 set_code_strategy = _find(f"{_FRAMES}.set_code_exec_strategy")
 FrameStrategy, FrameAction = (
     _find(f"{_FRAMES}._FrameExecStrategy"),
@@ -131,7 +131,7 @@ set_grad_enabled = _find("torch:_C._set_grad_enabled")
 enter_autocast = _find("torch.amp:_enter_autocast")
 exit_autocast = _find("torch.amp:_exit_autocast")
 
-# These are read where they are needed, since they vary or belong to an object.
+# Only checked here. They vary or belong to an object, so they are read where they are used.
 _find("torch.autograd.forward_ad:_current_level")
 for _name in ("_version", "_base", "_backward_hooks"):
     _find(f"torch:Tensor.{_name}")
@@ -141,7 +141,7 @@ for _name in ("forward", "forward_pre", "backward", "backward_pre"):
     _find(f"torch.nn.modules.module:_global_{_name}_hooks")
 
 
-# Functions of Dynamo's, whose import takes a second.
+# Dynamo functions, for `optional`. Importing Dynamo takes a second.
 CHOOSE_COMPILER = "torch._dynamo.eval_frame:_callback_from_stance"
 RESET_GRAPHS = "torch._dynamo:reset_code_caches"
 
@@ -151,7 +151,7 @@ def is_compiler_loaded() -> bool:
 
 
 def optional(path: str) -> Any:
-    """A name that takes long to import, or that one feature can do without. None if it is gone."""
+    """Look up a name that is slow to import or that only one feature needs. None if missing."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -170,7 +170,7 @@ def current_compiler_output() -> Any:
 
 
 def _self_test() -> None:
-    """The functions on which a kernel's memory safety rests do what they did."""
+    """Check that the functions on which a kernel's memory safety depends still behave the same."""
     with without_dispatch(), without_torch_function(), torch.inference_mode(False):
         x = empty_strided_cpu((2, 3), (3, 1), torch.float32)
         part, version = raw_view(x, (3,), (1,), 3), x._version

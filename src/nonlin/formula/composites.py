@@ -1,6 +1,7 @@
-"""torch functions that are no primitives, each written with those that are.
+"""torch functions that are composed from primitives.
 
-Some state their slope, where the derived one would be 0/0 at an end of the domain, or cancel.
+Some state their derivative, because the symbolic one would cancel or be 0/0 at an end of the
+domain.
 """
 
 import math
@@ -50,7 +51,7 @@ def logit(input: Node, eps: Node | None = None) -> Node:
 
 
 def lerp(input: Node, end: Node, weight: Node) -> Node:
-    """From the nearer end, so that a weight of 1 gives `end` exactly."""
+    """Interpolate from the nearer end, so that a weight of 1 gives `end` exactly."""
     span = end - input
     return where(weight < 0.5, input + weight * span, end - (1 - weight) * span)
 

@@ -1,4 +1,4 @@
-"""What is raised for a formula that nonlin cannot take."""
+"""The error for a formula that nonlin does not support."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,6 +9,6 @@ class FormulaError(ValueError):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to `name`, or nothing if none is near."""
+    """A "Did you mean" hint with the known name closest to `name`, or "" if none is close."""
     nearest = difflib.get_close_matches(name[:60].lower(), list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

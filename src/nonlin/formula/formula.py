@@ -22,7 +22,7 @@ UP = Node("input", value="up")
 
 
 def finished(body: Node) -> Node:
-    """A graph that came from a user, within the limit of size and rewritten for its tails."""
+    """Check the size of a user's graph, and rewrite it into a numerically stable form."""
     if (size := _count_operations([body])) > MAX_OPERATIONS:
         raise FormulaError(f"It has {size} operations, and the limit is {MAX_OPERATIONS}.")
     return stabilise(body)
@@ -45,9 +45,9 @@ class Formula:
     variables: tuple[Node, ...]
     outputs: tuple[Node, ...]
     targets: tuple[int, ...]
-    # A name for `by_key`. torch.compile can pass a string through its tracer, but not a graph.
+    # The argument of `by_key`. torch.compile can trace through a string, but not a graph.
     key: str
-    # What is derived from the formula is kept here, so that it is freed with the formula.
+    # Derived formulas, kernels and launch plans are cached here, so they are freed with it.
     cache: dict[object, Any]
     plans: dict[object, Any]
 
@@ -108,7 +108,7 @@ class Formula:
 
     @cached_property
     def noise(self) -> Node | None:
-        """Its source of a uniform random number for each element, if it has one."""
+        """The node that draws a uniform random number for each element, if there is one."""
         return next((node for node in walk(self.outputs) if node.op == "noise"), None)
 
     def gated(self) -> Formula:
@@ -118,7 +118,7 @@ class Formula:
         return self.cache["gated"]
 
     def slope(self) -> Formula:
-        """The derivative along the first variable, with NaN for NaN."""
+        """The derivative with respect to the first variable. It is NaN where that variable is."""
         x = self.variables[0]
         return Formula(self.variables, [where(is_nan(x), x, derivative(self.body, x))])
 
@@ -135,10 +135,10 @@ class Formula:
 
     @cached_property
     def backward_reads(self) -> Literal["input", "output", "nothing"]:
-        """What has to be kept for the gradient of the first variable.
+        """Which tensor backward needs to compute the gradient of the first variable.
 
-        A projection has the same slope at its output as at its input. The next layer usually
-        keeps that output anyway.
+        ReLU and clamps can compute their derivative from the output, which the next layer usually
+        saves anyway.
         """
         x, *others = self.variables
         match self.outputs:
@@ -156,7 +156,7 @@ def is_small_integer(node: Node) -> bool:
 def from_steps(
     steps: list[tuple[str, list[int], Any]], arity: int, ends: list[int], targets: tuple[int, ...]
 ) -> Formula:
-    """Where unpickling starts from. Saved models refer to this function by name."""
+    """Rebuild a pickled formula. Saved models refer to this function by name."""
     nodes: list[Node] = []
     for op, args, value in steps:
         nodes.append(Node(op, *[nodes[index] for index in args], value=value))

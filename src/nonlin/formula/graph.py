@@ -1,4 +1,4 @@
-"""Immutable, interned expression nodes, and the ways to walk and rebuild them."""
+"""Immutable, interned expression nodes, and functions to traverse and rebuild them."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Node, Operand], Node]
 class Node:
     """One operation on other nodes. Equal expressions are the same object.
 
-    A leaf has a `value` in place of arguments: a "constant" its number, and an "input" or a
-    "parameter" its name.
+    A leaf has a `value` instead of arguments: the number of a "constant", or the name of an "input"
+    or a "parameter".
     """
 
     __slots__ = ("__weakref__", "args", "op", "value")
@@ -90,12 +90,12 @@ ONE = constant(1)
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """Every node once, each after its arguments. Nothing below a node that meets `stop`."""
+    """The nodes in topological order, without descending below a node that satisfies `stop`."""
     finished: dict[Node, None] = {}
     pending = [(root, False) for root in roots][::-1]
     while pending:
-        node, opened = pending.pop()
-        if opened or (stop and stop(node)):
+        node, args_done = pending.pop()
+        if args_done or (stop and stop(node)):
             finished[node] = None
         elif node not in finished:
             pending.append((node, True))

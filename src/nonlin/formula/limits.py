@@ -1,4 +1,4 @@
-"""Limits at infinity: an exponential decay wins over a polynomial, where ∞ · 0 would be NaN."""
+"""Limits at infinity: a polynomial times an exponential decay is 0, where ∞ · 0 would be NaN."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ _POLYNOMIAL = frozenset(
 
 
 def with_limits(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Make each product of a polynomial and a decayed factor 0 where that factor is 0."""
+    """Make each product of a polynomial and a decaying factor 0 where that factor is 0."""
     return rebuild(roots, _guard_product)
 
 
@@ -32,7 +32,7 @@ def _guard_product(node: Node) -> Node:
 
 
 def _decayed_factor(node: Node) -> tuple[Node | None, Node]:
-    """A factor of `node` that decays, and `node` without the guard that it may have had."""
+    """A decaying factor of `node` or None, and `node` without any guard already added to it."""
     match node:
         case Node("where", (Node("eq", (decayed, zero)), chosen, product)):
             if zero is ZERO and chosen is ZERO and _decays(decayed):

@@ -1,9 +1,9 @@
-"""Reading a formula from text. The text is parsed and walked, never run.
+"""Parsing a formula from text. The text is never executed.
 
     beta = 1.5; gate = sigmoid(beta * x); x * gate
 
-Assigning a number declares a parameter with that default, and assigning None one without a
-default. Any other assignment names a term. The last statement is the value.
+Assigning a number declares a parameter with that default, and assigning None declares one without
+a default. Any other assignment names a term. The last statement is the value.
 """
 
 import ast
@@ -99,8 +99,8 @@ class _Reader:
                     raise FormulaError(f"Give {name:.40} a number, None or an expression.")
             case _:
                 raise FormulaError(
-                    f"Statement at column {statement.col_offset + 1}: before the last expression "
-                    "come only assignments, such as `beta = 1.5;`."
+                    f"Statement at column {statement.col_offset + 1}: only assignments, such as "
+                    "`beta = 1.5;`, may come before the last expression."
                 )
 
     def read(self, tree: ast.expr, depth: int = 0) -> Any:
@@ -136,14 +136,14 @@ class _Reader:
                 named = {str(each.arg): read(each.value) for each in keywords}
                 return self._call(name, [read(arg) for arg in (*receivers, *args)], named)
         raise FormulaError(
-            f"The {type(tree).__name__.lower()} at column {tree.col_offset + 1} has no place in a "
-            "formula, which is made of x, numbers, arithmetic, comparisons and function calls."
+            f"The {type(tree).__name__.lower()} at column {tree.col_offset + 1} is not allowed. "
+            "A formula is made of x, numbers, arithmetic, comparisons and function calls."
         )
 
     def _call(self, name: str, args: list[Any], named: dict[str, Any]) -> Traced:
         try:
             return self.trace.call(name, *args, **named)
-        except (TypeError, ValueError) as error:  # An activation has refused its arguments.
+        except (TypeError, ValueError) as error:  # An activation rejected its arguments.
             raise FormulaError(str(error)) from None
 
     def _look_up(self, name: str) -> Any:

@@ -18,7 +18,10 @@ from nonlin.formula.graph import CONDITIONS, ONE, ZERO, Node, where
 
 @dataclass(frozen=True)
 class Primitive:
-    """`tangent(y, *arguments, *their tangents)` is the tangent of the result y."""
+    """An operation's torch function and its forward-mode derivative (JVP).
+
+    `tangent(y, *arguments, *their tangents)` returns the tangent of the result y.
+    """
 
     in_torch: Callable[..., Any]
     tangent: Callable[..., Node]
@@ -26,7 +29,7 @@ class Primitive:
 
 
 def times(a: Node, b: Node) -> Node:
-    """A product in a derivative, where a constant 0 is exact and hides even an infinity."""
+    """a · b for derivatives: a constant 0 gives exactly 0, even if the other factor is infinite."""
     for factor, other in ((a, b), (b, a)):
         if factor is ZERO or factor is ONE:
             return other if factor is ONE else ZERO
@@ -49,44 +52,45 @@ def _choice(condition: Node, a: Node, b: Node) -> Node:
     return a if a is b else where(condition, a, b)
 
 
-def sign(u: Node) -> Node:
-    return Node("sign", u)
+def _unary(
+    in_torch: Callable[[Tensor], Tensor], derivative: Callable[[Node, Node], Node]
+) -> Primitive:
+    """A function of one argument u, whose derivative is `derivative(u, y)`."""
+    return Primitive(in_torch, lambda y, u, du: times(derivative(u, y), du))
 
 
-def _unary(in_torch: Callable[[Tensor], Tensor], slope: Callable[[Node, Node], Node]) -> Primitive:
-    """A function of one argument u, whose derivative is `slope(u, y)`."""
-    return Primitive(in_torch, lambda y, u, du: times(slope(u, y), du))
-
-
-def _flat(in_torch: Callable[..., Tensor], arity: int = 1) -> Primitive:
+def _zero_derivative(in_torch: Callable[..., Tensor], arity: int = 1) -> Primitive:
     return Primitive(in_torch, lambda *_: ZERO, arity)
 
 
 def _power_tangent(y: Node, base: Node, power: Node, dbase: Node, dpower: Node) -> Node:
-    along_base = where(power.equals(0), 0, power * base ** (power - 1))
-    along_power = where(base.equals(0) & (power >= 0), 0, y * Node("log", base))
-    return plus(times(along_base, dbase), times(along_power, dpower))
+    by_base = where(power.equals(0), 0, power * base ** (power - 1))
+    by_power = where(base.equals(0) & (power >= 0), 0, y * Node("log", base))
+    return plus(times(by_base, dbase), times(by_power, dpower))
 
 
-def _larger_tangent(a: Node, b: Node, da: Node, db: Node) -> Node:
+def _maximum_tangent(a: Node, b: Node, da: Node, db: Node) -> Node:
     """As in torch, a tie gives each side half."""
     return where(a > b, da, where(a < b, db, 0.5 * plus(da, db)))
 
 
 def _clamp_tangent(bound: Node, above: Node, below: Node, du: Node, dbound: Node) -> Node:
-    """The input passes where `above` exceeds `below`. What a tie gives changed in torch 2.14."""
+    """The gradient flows to the input where `above` > `below`. Ties changed in torch 2.14."""
     if _CLAMP_PASSES_TIES:
         return where(above >= below, du, dbound)
     if bound.number is not None:
         return where(above > below, du, 0)
-    return _larger_tangent(above, below, du, dbound)
+    return _maximum_tangent(above, below, du, dbound)
 
 
-def _stated_tangent(y: Node, *both: Node) -> Node:
-    arguments, tangents = both[: len(both) // 2], both[len(both) // 2 :]
+def _stated_tangent(y: Node, *args_and_tangents: Node) -> Node:
+    arguments, tangents = (
+        args_and_tangents[: len(args_and_tangents) // 2],
+        args_and_tangents[len(args_and_tangents) // 2 :],
+    )
     total = ZERO
-    for tangent, slope in zip(tangents[1::2], arguments[2::2], strict=True):
-        total = plus(total, times(slope, tangent))
+    for tangent, derivative in zip(tangents[1::2], arguments[2::2], strict=True):
+        total = plus(total, times(derivative, tangent))
     return total
 
 
@@ -104,13 +108,13 @@ def _sigmoid(u: Node) -> Node:
 
 _CLAMP_PASSES_TIES = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
 
-# These only compare values and pick among them.
+# Operations that only compare values and select among them.
 SELECTIONS = CONDITIONS | {
     *("where", "relu", "confine", "clamp_min", "clamp_max", "maximum", "minimum"),
     *("abs", "neg", "float", "narrow", "detach"),
 }
 
-_ERF_SLOPE = 2 / math.sqrt(math.pi)
+_ERF_SCALE = 2 / math.sqrt(math.pi)
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(operator.add, lambda y, a, b, da, db: plus(da, db), 2),
@@ -119,7 +123,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "div": Primitive(operator.truediv, lambda y, a, b, da, db: _minus(da, times(y, db)) / b, 2),
     "pow": Primitive(operator.pow, _power_tangent, 2),
     "neg": Primitive(operator.neg, lambda y, u, du: -du),
-    "abs": _unary(torch.abs, lambda u, y: sign(u)),
+    "abs": _unary(torch.abs, lambda u, y: Node("sign", u)),
     "sqrt": _unary(torch.sqrt, lambda u, y: 0.5 / y),
     "exp": _unary(torch.exp, lambda u, y: y),
     "expm1": _unary(torch.expm1, lambda u, y: Node("exp", u)),
@@ -131,21 +135,21 @@ PRIMITIVES: dict[str, Primitive] = {
     "sinh": _unary(torch.sinh, lambda u, y: Node("cosh", u)),
     "cosh": _unary(torch.cosh, lambda u, y: Node("sinh", u)),
     "asinh": Primitive(torch.asinh, lambda y, u, du: du / Node("sqrt", 1 + u**2)),
-    "erf": _unary(torch.erf, lambda u, y: _ERF_SLOPE * Node("gauss", u)),
-    "erfc": _unary(torch.erfc, lambda u, y: -_ERF_SLOPE * Node("gauss", u)),
+    "erf": _unary(torch.erf, lambda u, y: _ERF_SCALE * Node("gauss", u)),
+    "erfc": _unary(torch.erfc, lambda u, y: -_ERF_SCALE * Node("gauss", u)),
     "gauss": _unary(lambda u: torch.exp(-u * u), lambda u, y: -2 * (u * y)),
     "log1pexp": _unary(_log1pexp, lambda u, y: _sigmoid(u)),
-    # bell(u) is σ(u)σ(-u). Slopes written with 1 - y would cancel in the tails.
+    # bell(u) is σ(u)σ(-u). Derivatives written with 1 - y would cancel in the tails.
     "sigmoid": _unary(torch.sigmoid, lambda u, y: Node("bell", u)),
     "tanh": _unary(torch.tanh, lambda u, y: 4 * Node("bell", 2 * u)),
     "bell": _unary(_bell, lambda u, y: -y * Node("tanh", 0.5 * u)),
-    # tanh(softplus(u)) and its slope need one exponential between them, not three.
+    # tanh(softplus(u)) and its derivative need one exponential between them, not three.
     "mish_gate": _unary(lambda u: torch.tanh(_log1pexp(u)), lambda u, y: Node("mish_slope", u)),
     "mish_slope": _unary(
         lambda u: 4 * _bell(2 * _log1pexp(u)) * torch.sigmoid(u),
         lambda u, y: y * (_sigmoid(-u) - 2 * Node("mish_gate", u) * _sigmoid(u)),
     ),
-    # These differ in their slope at a tie, as torch's do. None may be rewritten as another.
+    # As in torch, these differ in their derivative at a tie, so none can replace another.
     "relu": Primitive(torch.relu, lambda y, u, du: where(u <= 0, 0, du)),
     "clamp_min": Primitive(
         torch.clamp_min, lambda y, u, low, du, dlow: _clamp_tangent(low, u, low, du, dlow), 2
@@ -153,28 +157,28 @@ PRIMITIVES: dict[str, Primitive] = {
     "clamp_max": Primitive(
         torch.clamp_max, lambda y, u, high, du, dhigh: _clamp_tangent(high, high, u, du, dhigh), 2
     ),
-    "maximum": Primitive(torch.maximum, lambda y, a, b, da, db: _larger_tangent(a, b, da, db), 2),
-    "minimum": Primitive(torch.minimum, lambda y, a, b, da, db: _larger_tangent(b, a, da, db), 2),
+    "maximum": Primitive(torch.maximum, lambda y, a, b, da, db: _maximum_tangent(a, b, da, db), 2),
+    "minimum": Primitive(torch.minimum, lambda y, a, b, da, db: _maximum_tangent(b, a, da, db), 2),
     "confine": Primitive(
         torch.clamp,
         lambda y, u, low, high, du, dlow, dhigh: where(u <= low, dlow, where(u >= high, dhigh, du)),
         3,
     ),
     "where": Primitive(torch.where, lambda y, c, a, b, dc, da, db: _choice(c, da, db), 3),
-    "sign": _flat(torch.sgn),
-    "floor": _flat(torch.floor),
-    "round": _flat(torch.round),
-    "detach": _flat(torch.detach),
+    "sign": _zero_derivative(torch.sgn),
+    "floor": _zero_derivative(torch.floor),
+    "round": _zero_derivative(torch.round),
+    "detach": _zero_derivative(torch.detach),
     # x.float(): a 16-bit x is then compared with a threshold that is not rounded to 16 bits.
     "float": Primitive(lambda u: u, lambda y, u, du: du),
-    # Rounding to the 16-bit dtype that is the node's value, or else to the result's.
+    # Rounds to the 16-bit dtype in the node's `value`, or to the result's dtype if that is None.
     "narrow": Primitive(lambda u: u, lambda y, u, du: du),
-    # with_slopes(value, a, slope along a, b, slope along b, ...) states its own derivative.
+    # with_slopes(value, a, d/da, b, d/db, ...) is `value` with the given partial derivatives.
     "with_slopes": Primitive(lambda value, *_: value, _stated_tangent, 3),
-    "lt": _flat(operator.lt, 2),
-    "le": _flat(operator.le, 2),
-    "eq": _flat(operator.eq, 2),
-    "and": _flat(operator.and_, 2),
-    "or": _flat(operator.or_, 2),
-    "not": _flat(operator.invert),
+    "lt": _zero_derivative(operator.lt, 2),
+    "le": _zero_derivative(operator.le, 2),
+    "eq": _zero_derivative(operator.eq, 2),
+    "and": _zero_derivative(operator.and_, 2),
+    "or": _zero_derivative(operator.or_, 2),
+    "not": _zero_derivative(operator.invert),
 }

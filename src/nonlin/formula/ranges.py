@@ -1,4 +1,4 @@
-"""Bounds on the values of each node, whatever the variables hold."""
+"""Bounds on the value of each node that hold for any values of the variables."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ _FIXED: dict[str, Range] = {
     "cosh": (1, math.inf),
 }
 
-_RISING: dict[str, Callable[..., float]] = {
+_MONOTONIC: dict[str, Callable[..., float]] = {
     "add": lambda a, b: a + b,
     "sqrt": lambda u: math.sqrt(max(u, 0)),
     "exp": lambda u: math.exp(u) if u < 700 else math.inf,
@@ -30,7 +30,7 @@ _RISING: dict[str, Callable[..., float]] = {
 
 
 def ranges(roots: Iterable[Node]) -> dict[Node, Range]:
-    """An interval for every node, which holds each of its values other than NaN."""
+    """For each node, an interval that contains all its values other than NaN."""
     found: dict[Node, Range] = {}
     for node in walk(roots):
         low, high = _range(node, [found[arg] for arg in node.args])
@@ -38,17 +38,17 @@ def ranges(roots: Iterable[Node]) -> dict[Node, Range]:
     return found
 
 
-def smallest_size(interval: Range) -> float:
+def min_magnitude(interval: Range) -> float:
     """The least magnitude in an interval."""
     low, high = interval
     return max(low, -high, 0)
 
 
-def _range(node: Node, below: list[Range]) -> Range:
-    if node.op in _RISING:
-        lows, highs = zip(*below, strict=True)
-        return _RISING[node.op](*lows), _RISING[node.op](*highs)
-    match node.op, below:
+def _range(node: Node, arg_ranges: list[Range]) -> Range:
+    if node.op in _MONOTONIC:
+        lows, highs = zip(*arg_ranges, strict=True)
+        return _MONOTONIC[node.op](*lows), _MONOTONIC[node.op](*highs)
+    match node.op, arg_ranges:
         case "constant", _:
             return node.value, node.value
         case "neg", [(low, high)]:
@@ -56,9 +56,9 @@ def _range(node: Node, below: list[Range]) -> Range:
         case "sub", [a, b]:
             return a[0] - b[1], a[1] - b[0]
         case "abs", [u]:
-            return smallest_size(u), max(-u[0], u[1])
+            return min_magnitude(u), max(-u[0], u[1])
         case "pow", [u, (2, 2)]:
-            return smallest_size(u) * smallest_size(u), math.inf
+            return min_magnitude(u) * min_magnitude(u), math.inf
         case "mul", [a, b]:
             corners = [p * q if p and q else 0 for p in a for q in b]
             return min(corners), max(corners)

@@ -1,4 +1,4 @@
-"""One run of a function on stand-ins: what each call and each operand becomes in the graph."""
+"""The state of one trace, which turns each call and each operand into a node of the graph."""
 
 import numbers
 from typing import Any
@@ -14,16 +14,22 @@ from nonlin.formula.reductions import ALONG_ROWS, varies_along_rows
 from nonlin.formula.traced import Traced
 from nonlin.formula.vocabulary import ACTIVATIONS, FUNCTIONS, as_number, check_known
 
-# Room for constants and for unused terms. A runaway loop stops here, long before it ends.
-_MOST_NODES = 8 * MAX_OPERATIONS
+# Leaves room for constants and unused terms, and stops a runaway loop early.
+_MAX_NODES = 8 * MAX_OPERATIONS
 
-_SETTINGS = frozenset({"dtype", "device", "memory_format", "requires_grad", "rounding_mode"})
+_NON_TENSOR_KEYWORDS = frozenset(
+    {"dtype", "device", "memory_format", "requires_grad", "rounding_mode"}
+)
 # In torch, the sum of two masks is a mask.
 _ON_MASKS = {"add": "logical_or", "mul": "logical_and"}
 
 
 class Recording:
-    """What the stand-ins of one run share. Its subclass in `capture` admits real tensors."""
+    """The state that the `Traced` values of one trace share.
+
+    Of real tensors it accepts only constants with one element. `capture` uses a subclass that
+    accepts any.
+    """
 
     def __init__(self, example: Tensor | None = None, has_rows: bool = False) -> None:
         # Whether the function may reduce along the last dimension.
@@ -33,9 +39,9 @@ class Recording:
         self._seen: set[Node] = set()
 
     def node(self, value: Any) -> Node:
-        """The graph of anything that may stand in a formula."""
+        """The node for a traced value, a tensor or a number."""
         if isinstance(value, Traced):
-            self._admit(value)
+            self._check_traced(value)
             return as_number(value.node)
         if isinstance(value, Tensor):
             return self.tensor(value)
@@ -57,11 +63,11 @@ class Recording:
         if not torch.is_grad_enabled():
             raise FormulaError(
                 "Part of it runs without gradients, in no_grad or an autograd.Function. Use "
-                ".detach(), or state the slope with `nonlin.activation(f, derivative=...)`."
+                ".detach(), or pass the derivative: `nonlin.activation(f, derivative=...)`."
             )
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Traced:
-        """Record the function that torch or the catalogue knows by `name`."""
+        """Record a call of the torch function or built-in activation called `name`."""
         self.check_operation()
         if self.has_rows and name in ALONG_ROWS:
             return self._reduce(name, args, kwargs)
@@ -81,18 +87,18 @@ class Recording:
             check_known(name)
 
     def _reduce(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-        def given(value: Any) -> Any:
+        def to_node(value: Any) -> Any:
             return self.node(value) if isinstance(value, Traced | Tensor) else value
 
-        term, *others = map(given, args or [kwargs.pop("input", None)])
+        term, *others = map(to_node, args or [kwargs.pop("input", None)])
         if not isinstance(term, Node) or not varies_along_rows(term):
             raise FormulaError(
-                f"{name} must be of the input's rows, not of a parameter or a statistic."
+                f"{name} must reduce the input's rows, not a parameter or another reduction."
             )
         try:
-            node = ALONG_ROWS[name](0, term, *others, **{k: given(v) for k, v in kwargs.items()})
+            node = ALONG_ROWS[name](0, term, *others, **{k: to_node(v) for k, v in kwargs.items()})
         except TypeError as error:
-            raise FormulaError(f"{name} cannot be used so. {error}") from None
+            raise FormulaError(f"This call of {name} is not supported. {error}") from None
         return Traced(node, self)
 
     def _apply(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
@@ -103,7 +109,7 @@ class Recording:
             name = _ON_MASKS.get(name, name)
         nodes = [None if arg is None else self.node(arg) for arg in args]
         named = {
-            key: value if key in _SETTINGS else self.node(value)
+            key: value if key in _NON_TENSOR_KEYWORDS else self.node(value)
             for key, value in kwargs.items()
             if value is not None
         }
@@ -116,9 +122,9 @@ class Recording:
             raise FormulaError(f"{name}({given:.80}) has the wrong arguments for {name}.")
         return Traced(result, self, is_alias=name == "detach")
 
-    def _admit(self, value: Traced) -> None:
+    def _check_traced(self, value: Traced) -> None:
         if value.trace is not self:
             raise FormulaError("It uses a variable of another formula. Pass that as an argument.")
         self._seen.update(walk([value.node], stop=self._seen.__contains__))
-        if len(self._seen) > _MOST_NODES:
+        if len(self._seen) > _MAX_NODES:
             raise FormulaError(f"It has too many operations: the limit is {MAX_OPERATIONS}.")

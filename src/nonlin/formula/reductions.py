@@ -1,8 +1,8 @@
 """torch's reductions and norms along the last dimension, as graphs.
 
-Each takes the input's number of dimensions, or 0 if that is unknown, then torch's own arguments,
-with nodes for tensors and for numbers that vary. It raises TypeError for a call that no row
-kernel computes.
+Each function in `ALONG_ROWS` takes the input's ndim (0 if unknown) and then torch's own arguments,
+with nodes in place of tensors and variable numbers. It raises TypeError for a call that no row
+kernel can compute.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ COUNT = Node("parameter", value="row_length")
 
 
 def row_sum(term: Node, *condition: Node) -> Node:
-    """With a condition on the row, the sum may be skipped where that does not hold."""
+    """The sum of a row. A kernel may skip it for rows where the optional condition is false."""
     return Node("row_sum", term, *condition)
 
 
@@ -34,7 +34,7 @@ def _require_last(ndim: int, dim: Any, keepdim: bool = True, **others: Any) -> N
     if not keepdim or dim not in (-1, ndim - 1, (-1,), [-1], (ndim - 1,)):
         raise TypeError("Pass dim=-1 and keepdim=True: only the last dimension can be reduced.")
     if any(value not in (None, torch.float32) for value in others.values()):
-        raise TypeError("It has an output or a dtype of its own.")
+        raise TypeError("Do not pass out=, or a dtype other than float32.")
 
 
 def _sum(ndim: int, x: Node, dim: Any = None, keepdim: bool = False, **others: Any) -> Node:
@@ -56,11 +56,11 @@ def _var(
     correction: Any = None,
 ) -> Node:
     _require_last(ndim, dim, keepdim)
-    lost = float(unbiased) if correction is None else correction
-    return row_sum((x - row_mean(x)) ** 2) * (1 / (COUNT - lost))
+    correction = float(unbiased) if correction is None else correction
+    return row_sum((x - row_mean(x)) ** 2) * (1 / (COUNT - correction))
 
 
-def _root(square: Node) -> Node:
+def _safe_sqrt(square: Node) -> Node:
     """As in torch, the derivative at zero is zero."""
     return where(square.equals(0), 0, Node("sqrt", square))
 
@@ -69,8 +69,8 @@ def _norm(
     ndim: int, x: Node, p: Any = 2, dim: Any = None, keepdim: bool = False, **others: Any
 ) -> Node:
     if others.pop("ord", p) not in (2, "fro", None):
-        raise TypeError("It is not the Euclidean norm.")
-    return _root(_sum(ndim, x * x, dim, keepdim, **others))
+        raise TypeError("Only the Euclidean norm (p=2) is supported.")
+    return _safe_sqrt(_sum(ndim, x * x, dim, keepdim, **others))
 
 
 def _normalize(
@@ -101,7 +101,7 @@ def _layer_norm(
 
 
 def _std(*args: Any, **kwargs: Any) -> Node:
-    return _root(_var(*args, **kwargs))
+    return _safe_sqrt(_var(*args, **kwargs))
 
 
 def _amax(ndim: int, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
@@ -115,7 +115,7 @@ def _softmax(ndim: int, x: Node, dim: Any = None, _stacklevel: int = 3, dtype: A
     return terms * (1 / row_sum(terms))
 
 
-# Each by torch's name for it.
+# Keyed by torch's function names.
 ALONG_ROWS: dict[str, Callable[..., Node]] = {
     "sum": _sum,
     "mean": _mean,
@@ -127,13 +127,13 @@ ALONG_ROWS: dict[str, Callable[..., Node]] = {
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
     "softmax": _softmax,
-    # How a formula's text spells them.
+    # The names in a formula's text.
     "row_sum": lambda ndim, term: row_sum(term),
     "row_max": lambda ndim, term: row_max(term),
 }
 
 
 def varies_along_rows(node: Node) -> bool:
-    """False for a number, a parameter, and a row's statistic."""
+    """False for a number, a parameter, and the result of a reduction."""
     nodes = walk([node], stop=lambda each: each.op in REDUCTIONS)
     return any(each.op == "input" for each in nodes)

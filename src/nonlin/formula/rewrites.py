@@ -1,4 +1,4 @@
-"""Rewrites that keep a formula's meaning: plain algebra, and forms that hold in the tails."""
+"""Rewrites that preserve a formula's value: algebraic simplification and stable forms."""
 
 import contextlib
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from nonlin.formula.graph import COMPARISONS, ONE, ZERO, Node, constant, rebuild
 
-_ON_NUMBERS: dict[str, Callable[..., float]] = {
+_FOLDABLE: dict[str, Callable[..., float]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -22,12 +22,12 @@ _ON_NUMBERS: dict[str, Callable[..., float]] = {
 
 def tidy(root: Node) -> Node:
     """Fold constants, and drop operations that do nothing."""
-    return rebuild([root], _algebra)[0]
+    return rebuild([root], _simplify)[0]
 
 
 def stabilise(root: Node) -> Node:
-    """Tidy, and replace what cancels or overflows in the tails."""
-    while (better := rebuild([root], lambda node: _tails(_algebra(node)))[0]) is not root:
+    """Simplify, and replace expressions that cancel or overflow for large or small inputs."""
+    while (better := rebuild([root], lambda node: _stable_form(_simplify(node)))[0]) is not root:
         root = better
     return root
 
@@ -52,11 +52,11 @@ def _scaled(factor: float, node: Node) -> Node:
     return node if factor == 1 else -node if factor == -1 else factor * node
 
 
-def _algebra(node: Node) -> Node:
+def _simplify(node: Node) -> Node:
     numbers = [arg.number for arg in node.args]
-    if node.op in _ON_NUMBERS and None not in numbers:
+    if node.op in _FOLDABLE and None not in numbers:
         with contextlib.suppress(ArithmeticError, ValueError):  # Such as log(0), left to run time.
-            return constant(_ON_NUMBERS[node.op](*numbers))
+            return constant(_FOLDABLE[node.op](*numbers))
     match node:
         case Node("neg", (u,)):
             return _scaled(-1, u)
@@ -94,14 +94,14 @@ def _product(a: Node, b: Node) -> Node:
     if b.number is not None:
         return _scaled(b.value, a)
     (factor_a, rest_a), (factor_b, rest_b) = split_factor(a), split_factor(b)
-    # With a smaller factor outside, the product of the rest could overflow where a · b does not.
-    # With a much larger one it could underflow.
+    # If a factor below 1 were pulled out, the remaining product could overflow where a · b does
+    # not. With a much larger factor it could underflow.
     if 1 <= abs(factor_a * factor_b) < 1e3:
         return _scaled(factor_a * factor_b, rest_a**2 if rest_a is rest_b else rest_a * rest_b)
     return a * b
 
 
-def _beside_one(node: Node) -> Node | None:
+def _added_to_one(node: Node) -> Node | None:
     """The u of 1 + u, u + 1 or 1 - (-u)."""
     match node:
         case Node("add", (a, b)) if ONE in (a, b):
@@ -113,7 +113,7 @@ def _beside_one(node: Node) -> Node | None:
 
 def _exponent_in(node: Node) -> Node | None:
     """The u of 1 + exp(u)."""
-    match _beside_one(node):
+    match _added_to_one(node):
         case Node("exp", (u,)):
             return u
     return None
@@ -150,7 +150,7 @@ def _one_plus(node: Node) -> Node | None:
     return None
 
 
-def _tails(node: Node) -> Node:
+def _stable_form(node: Node) -> Node:
     if (parts := _common_factor(node)) and (stable := _one_plus(parts[1])) is not None:
         return _scaled(parts[0], stable)
     match node:
@@ -160,7 +160,7 @@ def _tails(node: Node) -> Node:
             return a * Node("sigmoid", -exponent)
         case Node("log", (Node("sigmoid", (u,)),)):
             return -Node("log1pexp", -u)
-        case Node("log", (u,)) if (rest := _beside_one(u)) is not None:
+        case Node("log", (u,)) if (rest := _added_to_one(u)) is not None:
             return Node("log1p", rest)
         case Node("log1p", (Node("exp", (u,)),)):
             return Node("log1pexp", u)

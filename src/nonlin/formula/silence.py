@@ -1,7 +1,8 @@
-"""Where a formula is silent: a range of x on which its value and its slope are exactly zero.
+"""Finding a formula's silent range: where its value and its derivative are exactly zero.
 
-The proof is interval arithmetic in float32, between the numbers that the formula mentions. What it
-cannot bound, it takes for anything, NaN included, so it may miss a range but never invents one.
+The proof uses float32 interval arithmetic, on the intervals between the formula's constants. A node
+that cannot be bounded may have any value, including NaN. So the search may miss a range, but never
+reports a false one.
 """
 
 import itertools
@@ -16,10 +17,10 @@ from nonlin.formula.formula import Formula
 from nonlin.formula.graph import Node, walk
 from nonlin.formula.ranges import Range
 
-# Beyond this nothing counts as silent. Within it, low powers of x cannot overflow.
-_REACH = 2.0**24
-_MOST_EDGES = 17
-_LARGEST = 3.4e38
+# Larger inputs never count as silent. Up to this size, low powers of x cannot overflow.
+_MAX_INPUT = 2.0**24
+_MAX_EDGES = 17
+_FLOAT32_MAX = 3.4e38
 
 # Operations whose extremes lie where each argument is at an end of its interval, or at zero.
 _EXACT: dict[str, Callable[..., float]] = {
@@ -48,7 +49,7 @@ _ROUNDED: dict[str, Callable[..., float]] = {
 
 
 def silent_range(formula: Formula, values: Sequence[Any] = ()) -> Range | None:
-    """The widest such range, with both its ends, when the later variables have these values."""
+    """The widest silent range, ends included, given the `values` of the variables after x."""
     if values and not all(type(value) is float for value in values):
         return None
     known = formula.cache.get("silent range")
@@ -64,8 +65,8 @@ def _search(formula: Formula, values: Sequence[float]) -> Range | None:
     numbers = {node: node.number for node in nodes if node.number is not None}
     numbers |= zip(others, values, strict=True)
     given = {node: _bounded([number]) for node, number in numbers.items()}
-    sizes = {abs(each[0]) for each in given.values() if each and abs(each[0]) < _REACH}
-    edges = sorted({0.0, *sizes, *[-size for size in sizes]}, key=abs)[:_MOST_EDGES]
+    sizes = {abs(each[0]) for each in given.values() if each and abs(each[0]) < _MAX_INPUT}
+    edges = sorted({0.0, *sizes, *[-size for size in sizes]}, key=abs)[:_MAX_EDGES]
 
     def is_silent(piece: Range) -> bool:
         found = {**given, x: piece}
@@ -80,9 +81,9 @@ def _search(formula: Formula, values: Sequence[float]) -> Range | None:
 
 
 def _pieces(edges: list[float]) -> list[Range]:
-    """In order, each edge by itself and the float32 numbers strictly between it and the next."""
+    """In order, each edge as a point, and the float32 numbers strictly between it and the next."""
     pieces = []
-    for low, high in itertools.pairwise([-_REACH, *sorted(edges), _REACH]):
+    for low, high in itertools.pairwise([-_MAX_INPUT, *sorted(edges), _MAX_INPUT]):
         pieces += [(low, low), (_next_up(low), -_next_up(-high))]
     return [(low, high) for low, high in pieces if low <= high]
 
@@ -92,14 +93,14 @@ def _next_up(number: float) -> float:
     return struct.unpack("f", struct.pack("i", pattern + (1 if number >= 0 else -1)))[0]
 
 
-def _interval(node: Node, below: list[Any]) -> Range | None:
-    """Finite bounds on the node from those on its arguments. A condition is 0 or 1."""
-    match node.op, below:
+def _interval(node: Node, arg_ranges: list[Any]) -> Range | None:
+    """Finite bounds on a node from its arguments' bounds, or None. A condition is 0 or 1."""
+    match node.op, arg_ranges:
         case "where", [(low, high), chosen, otherwise] if low == high:
             return chosen if low else otherwise
         case "float" | "detach" | "with_slopes", [value, *_]:
             return value
-        case _ if None in below:
+        case _ if None in arg_ranges:
             return None
         case "where", [_, chosen, otherwise]:
             return _bounded([*chosen, *otherwise])
@@ -108,7 +109,7 @@ def _interval(node: Node, below: list[Any]) -> Range | None:
             return is_same, a[0] <= b[1] and b[0] <= a[1]
         case "pow", [_, (low, high)] if low != high:
             return None
-    points = [(low, high, 0) if low < 0 < high else (low, high) for low, high in below]
+    points = [(low, high, 0) if low < 0 < high else (low, high) for low, high in arg_ranges]
     if node.op in _EXACT:
         return _bounded(list(itertools.starmap(_EXACT[node.op], itertools.product(*points))))
     try:
@@ -119,6 +120,6 @@ def _interval(node: Node, below: list[Any]) -> Range | None:
 
 
 def _bounded(numbers: list[float]) -> Range | None:
-    if not all(abs(number) < _LARGEST for number in numbers):
+    if not all(abs(number) < _FLOAT32_MAX for number in numbers):
         return None
     return struct.unpack("2f", struct.pack("2f", min(numbers), max(numbers)))

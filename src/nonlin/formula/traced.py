@@ -1,10 +1,10 @@
-"""The stand-in for a tensor that records what a function does to it."""
+"""A proxy for a tensor that records the operations applied to it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -12,11 +12,21 @@ from torch import Tensor
 from nonlin.formula.errors import FormulaError
 from nonlin.formula.graph import CONDITIONS, Node
 
-if TYPE_CHECKING:
-    from nonlin.formula.recording import Recording
-
-_DESCRIPTIONS = frozenset({"shape", "ndim", "dim", "size", "is_cuda", "is_floating_point"})
+_METADATA = frozenset({"shape", "ndim", "dim", "size", "is_cuda", "is_floating_point"})
 _CASTS = {name: getattr(torch, name) for name in ("double", "half", "bfloat16", "int", "long")}
+
+
+class Tracer(Protocol):
+    """The object that a `Traced` value reports its operations to. `Recording` implements it."""
+
+    has_rows: bool
+    example: Tensor | None
+
+    def node(self, value: Any) -> Node: ...
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Traced: ...
+
+    def check_known(self, name: str) -> None: ...
 
 
 def _method(name: str, swapped: bool = False) -> Callable[..., Any]:
@@ -27,9 +37,9 @@ def _method(name: str, swapped: bool = False) -> Callable[..., Any]:
 
 
 class Traced:
-    """A tensor as far as pointwise operations go. In-place ones change the node that it holds."""
+    """A proxy with a tensor's pointwise operations. An in-place operation replaces its node."""
 
-    def __init__(self, node: Node, trace: Recording, is_alias: bool = False) -> None:
+    def __init__(self, node: Node, trace: Tracer, is_alias: bool = False) -> None:
         self.node = node
         self.trace = trace
         # Whether a real tensor would share its memory with another.
@@ -40,6 +50,7 @@ class Traced:
         return self.node.op in CONDITIONS
 
     def become(self, other: Traced) -> Traced:
+        """Take the value of `other`, as the result of an in-place operation."""
         if self.is_alias:
             raise FormulaError("It changes a tensor through .detach(). Use .detach().clone().")
         self.node = other.node
@@ -60,18 +71,18 @@ class Traced:
             first = Traced(traced.trace.node(args[0]), traced.trace)
             return getattr(first, name)(*args[1:], **kwargs)
         name = name.removeprefix("special_").replace("_threshold", "threshold")
-        _refuse_reduction(name, args)
+        _reject_reduction(name, args)
         return traced.trace.call(name, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Traced:
-        """How a NumPy scalar on the left of an operator arrives."""
+        """Called for an operator that has a NumPy scalar on its left."""
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return self.trace.call(name, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _DESCRIPTIONS and self.trace.example is not None:
+        if name in _METADATA and self.trace.example is not None:
             return getattr(self.trace.example, name)
-        if name in _DESCRIPTIONS:
+        if name in _METADATA:
             raise FormulaError(f"It reads .{name}, but a formula sees one element at a time.")
         if name.startswith("_"):
             raise AttributeError(name)
@@ -89,7 +100,7 @@ class Traced:
         return torch.device("cpu") if self.trace.example is None else self.trace.example.device
 
     def to(self, *targets: Any, **keywords: Any) -> Traced:
-        """Casts to float32 and back to the input's dtype are what a kernel does anyway."""
+        """A cast to float32 or back to the input's dtype is a no-op, since kernels do both."""
         given = (*targets, *keywords.values())
         dtype = next((each for each in given if isinstance(each, torch.dtype)), self.dtype)
         if dtype == torch.bool:
@@ -122,11 +133,11 @@ class Traced:
         return self.trace.call("where", condition, self, other)
 
     def max(self, *others: Any, **keywords: Any) -> Traced:
-        _refuse_reduction("max", (self, *others))
+        _reject_reduction("max", (self, *others))
         return self.trace.call("max", self, *others, **keywords)
 
     def min(self, *others: Any, **keywords: Any) -> Traced:
-        _refuse_reduction("min", (self, *others))
+        _reject_reduction("min", (self, *others))
         return self.trace.call("min", self, *others, **keywords)
 
     def __bool__(self) -> NoReturn:
@@ -175,13 +186,13 @@ class Traced:
 
 
 def call_traced(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call one of torch's functions or methods, some of whose arguments are stand-ins."""
-    if getattr(Tensor, func.__name__, None) is func:  # A method takes only a real tensor.
+    """Call a torch function or Tensor method with some `Traced` arguments."""
+    if getattr(Tensor, func.__name__, None) is func:  # `self` must be a real tensor.
         return getattr(args[0], func.__name__)(*args[1:], **kwargs)
     return func(*args, **kwargs)
 
 
-def _refuse_reduction(name: str, args: tuple[Any, ...]) -> None:
+def _reject_reduction(name: str, args: tuple[Any, ...]) -> None:
     """In torch, the integer in max(x, 0) is a dimension."""
     if name in ("max", "min") and len(args) > 1 and isinstance(args[1], int):
         raise FormulaError(

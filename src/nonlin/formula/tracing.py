@@ -1,4 +1,4 @@
-"""Turning a Python function into a formula, by running it on stand-ins."""
+"""Turning a Python function into a formula by running it on `Traced` proxies."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ def _result(returned: Any, recording: Recording) -> Node:
 
 
 class Capture(NamedTuple):
-    """A function as a formula, whose parameters are the real `tensors` that it used."""
+    """A traced function. The formula's parameters stand for the real `tensors` that it used."""
 
     formula: Formula
     tensors: tuple[Tensor, ...]
@@ -54,11 +54,11 @@ class _Capturing(Recording):
         return parameter
 
     def check_operation(self) -> None:
-        """The caller may be in no_grad, and has to confirm the gradient for itself."""
+        """Allow no_grad, which the caller may have set. The caller must verify the gradient."""
 
 
 def capture(function: Callable[[Any], Any], like: Tensor | None = None) -> Capture:
-    """Trace someone else's function of one tensor, which may read the shape and dtype of `like`."""
+    """Trace any function of one tensor. The function sees the shape and dtype of `like`."""
     recording = _Capturing(like)
     x = Traced(X, recording)
     returned = function(x)

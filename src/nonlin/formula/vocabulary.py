@@ -6,8 +6,8 @@ from typing import Any
 
 from nonlin.formula import composites
 from nonlin.formula.errors import FormulaError, suggestion
-from nonlin.formula.graph import CONDITIONS, ONE, ZERO, Node, is_nan, where
-from nonlin.formula.primitives import PRIMITIVES, sign
+from nonlin.formula.graph import CONDITIONS, ONE, ZERO, Node, constant, is_nan, where
+from nonlin.formula.primitives import PRIMITIVES
 
 
 def as_number(node: Node) -> Node:
@@ -65,12 +65,12 @@ def _bitwise_xor(input: Node, other: Node) -> Node:
 
 def _with_slopes(value: Node, *pairs: Node) -> Node:
     if not pairs or len(pairs) % 2:
-        raise FormulaError("with_slopes takes a value, then each argument followed by its slope.")
+        raise FormulaError("with_slopes takes a value, then pairs of an argument and a derivative.")
     return Node("with_slopes", value, *pairs)
 
 
 def _filled(number: float) -> Callable[..., Node]:
-    return lambda input, **placement: Node("constant", value=number)
+    return lambda input, **options: constant(number)
 
 
 _OPERATORS = CONDITIONS | {"where", "narrow"}
@@ -100,7 +100,6 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
     "atanh": composites.atanh,
     "sinc": composites.sinc,
     "ndtr": lambda input: 0.5 * Node("erfc", -math.sqrt(0.5) * input),
-    "sign": sign,
     # The reciprocal tells -0.0 from 0.0.
     "copysign": lambda input, other: where((other < 0) | (1 / other < 0), -abs(input), abs(input)),
     "heaviside": lambda input, values: where(input.equals(0), values, where(input > 0, 1, 0)),
@@ -130,10 +129,10 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
     "bitwise_xor": _bitwise_xor,
     "bool": as_condition,
     "logical_not": lambda input: ~as_condition(input),
-    "clone": lambda input, **placement: input,
+    "clone": lambda input, **options: input,
     "zeros_like": _filled(0.0),
     "ones_like": _filled(1.0),
-    "full_like": lambda input, fill_value, **placement: fill_value,
+    "full_like": lambda input, fill_value, **options: fill_value,
 }
 
 _SYNONYMS = {
@@ -166,12 +165,12 @@ _SYNONYMS = {
 }
 FUNCTIONS |= {synonym: FUNCTIONS[name] for synonym, name in _SYNONYMS.items()}
 
-# The catalogue enters its functions here, so F.silu in a formula means nonlin's own definition.
+# Built-in activations register here, so that F.silu in a formula uses nonlin's definition.
 ACTIVATIONS: dict[str, Callable[..., Any]] = {}
 
 _WRITE_FLOOR = "Write torch.floor(a / b) for a // b, and a - b * torch.floor(a / b) for a % b."
 _ADVICE = {
-    # torch's are exact, which a rounded quotient cannot match at the jumps.
+    # torch computes these exactly. A rounded quotient would differ at the jumps.
     **dict.fromkeys(("remainder", "fmod", "floor_divide"), _WRITE_FLOOR),
     **dict.fromkeys(
         ("view", "reshape", "unsqueeze", "expand"), "Shape a parameter before you pass it in."
@@ -180,7 +179,7 @@ _ADVICE = {
 
 
 def check_known(name: str) -> None:
-    """Refuse a name that is neither a known function nor the in-place form of one."""
+    """Raise unless `name` is a known function or the in-place form of one."""
     plain = name.removesuffix("_")
     if plain in FUNCTIONS or plain in ACTIVATIONS:
         return

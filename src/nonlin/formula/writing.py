@@ -1,4 +1,4 @@
-"""A graph as text, which `parsing` reads back."""
+"""Writing a graph as text that `parsing` can read back."""
 
 import itertools
 from collections import Counter
@@ -24,9 +24,9 @@ _INFIX = {
 }
 _PREFIX = {"neg": "-", "not": "~"}
 
-# A longer term gets a name if it is used twice; any term does at this depth.
+# A term gets a name if it is longer than this and used twice, or if it nests deeper than this.
 _SHORT_TERM = 16
-_DEEPEST_TERM = 50
+_MAX_DEPTH = 50
 
 
 class _Term(NamedTuple):
@@ -34,7 +34,7 @@ class _Term(NamedTuple):
     precedence: int = _ATOM
     depth: int = 0
 
-    def at_least(self, precedence: int) -> str:
+    def parenthesised(self, precedence: int) -> str:
         return self.text if self.precedence >= precedence else f"({self.text})"
 
 
@@ -47,10 +47,10 @@ def write(roots: Sequence[Node]) -> str:
     terms: dict[Node, _Term] = {}
     statements = []
     for node in nodes:
-        below = [terms[arg] for arg in node.args]
-        text, precedence = _spell(node, below)
-        depth = 1 + max((term.depth for term in below), default=0)
-        if node.args and ((uses[node] > 1 and len(text) > _SHORT_TERM) or depth > _DEEPEST_TERM):
+        args = [terms[arg] for arg in node.args]
+        text, precedence = _format(node, args)
+        depth = 1 + max((term.depth for term in args), default=0)
+        if node.args and ((uses[node] > 1 and len(text) > _SHORT_TERM) or depth > _MAX_DEPTH):
             terms[node] = _Term(next(names))
             statements.append(f"{terms[node].text} = {text}")
         else:
@@ -62,21 +62,24 @@ def write_number(number: float) -> str:
     return "-0.0" if repr(number) == "-0.0" else repr(number).removesuffix(".0")
 
 
-def _spell(node: Node, below: list[_Term]) -> tuple[str, int]:
+def _format(node: Node, args: list[_Term]) -> tuple[str, int]:
     if node.op == "constant":
         text = write_number(node.value)
         return text, _SIGN if text.startswith("-") else _ATOM
-    if not below:
+    if not args:
         return str(node.value or node.op), _ATOM
     if node.op in _PREFIX:
-        return _PREFIX[node.op] + below[0].at_least(_POWER), _SIGN
+        return _PREFIX[node.op] + args[0].parenthesised(_POWER), _SIGN
     if node.op not in _INFIX:
-        return f"{node.op}({', '.join(term.text for term in below)})", _ATOM
+        return f"{node.op}({', '.join(term.text for term in args)})", _ATOM
     symbol, precedence = _INFIX[node.op]
-    left, right = below
+    left, right = args
     if precedence == _POWER:
-        return f"{left.at_least(_ATOM)}**{right.at_least(_SIGN)}", precedence
+        return f"{left.parenthesised(_ATOM)}**{right.parenthesised(_SIGN)}", precedence
     if "<" in symbol and node.args[0].number is not None and node.args[1].number is None:
         symbol, left, right = symbol.replace("<", ">"), right, left
     leftmost = precedence + (precedence == _COMPARISON)
-    return f"{left.at_least(leftmost)} {symbol} {right.at_least(precedence + 1)}", precedence
+    return (
+        f"{left.parenthesised(leftmost)} {symbol} {right.parenthesised(precedence + 1)}",
+        precedence,
+    )

@@ -1,14 +1,14 @@
-"""When a kernel may treat subnormal numbers as zero.
+"""Deciding whether a kernel may flush subnormal numbers to zero.
 
-Arithmetic on them is up to 50 times slower on x86. Flushed, they move a result by about 1e-38,
-unless the formula magnifies them or decides something by them.
+Arithmetic on subnormals is up to 50 times slower on x86. Flushing changes a result by about 1e-38,
+unless the formula magnifies them or branches on them.
 """
 
 from collections.abc import Iterable
 
 from nonlin.formula.graph import COMPARISONS, Node, rebuild, walk
 from nonlin.formula.primitives import SELECTIONS
-from nonlin.formula.ranges import ranges, smallest_size
+from nonlin.formula.ranges import min_magnitude, ranges
 from nonlin.kernels.expansions.elements import bits, integer
 
 _SAFELY_NORMAL = 1e-30
@@ -16,7 +16,7 @@ _HARMLESS_FACTOR = 1e3
 
 
 def does_arithmetic(roots: Iterable[Node]) -> bool:
-    """Comparing and selecting are as fast on subnormal numbers as on any."""
+    """False if the graph only compares and selects, which subnormals do not slow down."""
     return any(node.args and node.op not in SELECTIONS for node in walk(roots))
 
 
@@ -24,7 +24,7 @@ def may_flush(roots: Iterable[Node]) -> bool:
     bounds = ranges(roots)
 
     def is_large(node: Node, size: float) -> bool:
-        return smallest_size(bounds[node]) >= size
+        return min_magnitude(bounds[node]) >= size
 
     def magnifies(node: Node) -> bool:
         match node:
@@ -46,7 +46,7 @@ def may_flush(roots: Iterable[Node]) -> bool:
 
 
 def with_exact_signs(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Compare with zero by the bits, which still tell a subnormal number from it."""
+    """Compare with zero by bit pattern, so that a subnormal keeps its sign when flushing is on."""
     return rebuild(roots, _compare_bits)
 
 
@@ -56,13 +56,13 @@ def _compare_bits(node: Node) -> Node:
     left, right = node.args
     if 0 not in (left.number, right.number):
         return node
-    return _strictly(left, right) if node.op == "lt" else node & ~_strictly(right, left)
+    return _less_by_bits(left, right) if node.op == "lt" else node & ~_less_by_bits(right, left)
 
 
-def _strictly(left: Node, right: Node) -> Node:
-    """left < right, where one is zero.
+def _less_by_bits(left: Node, right: Node) -> Node:
+    """left < right, where one of them is zero.
 
-    The addition moves the patterns of the wanted sign, without zero and NaN, to the lowest
+    The addition maps the bit patterns of the required sign, except zero and NaN, to the lowest
     signed integers.
     """
     u, offset = (right, 0x7FFF_FFFF) if left.number == 0 else (left, -1)
