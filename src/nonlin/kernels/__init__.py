@@ -1,1 +1,1 @@
-"""From a graph to running code: LLVM for the CPU, and plain torch operations for the rest."""
+"""From a graph to running code: LLVM on the CPU, Triton on GPUs, or plain torch operations."""

@@ -1,4 +1,4 @@
-"""Which code generator serves a device."""
+"""Choosing the code generator for a device."""
 
 import importlib
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from nonlin.kernels.operands import Kernel
 
 class Backend(Protocol):
     def tile(self, layout: Layout, whole_rows: bool, sums_columns: bool) -> Tiling:
-        """How to cut the layout into tasks."""
+        """Split the layout into tasks."""
 
     def bind(
         self,
@@ -30,11 +30,11 @@ class Backend(Protocol):
     def allocator(
         self, shape: tuple[int, ...], strides: Strides, dtype: torch.dtype, device: torch.device
     ) -> Callable[[], Tensor]:
-        """A function that makes an output of this kind."""
+        """A function that allocates such a tensor, uninitialised."""
 
 
 def has_kernels(device: torch.device) -> bool:
-    if device.type == "cuda":  # ROCm's devices go by that name too.
+    if device.type == "cuda":  # ROCm devices have this type too.
         return _cuda().serves(device)
     return device.type == "cpu" and cpu.host() is not None
 

@@ -1,6 +1,7 @@
-"""Running a formula's kernel on tensors of any shapes, strides and dtypes.
+"""Launching a formula's kernel on tensors of any shapes, strides and dtypes.
 
-The work of deciding how is done once for each kind of call, and kept as a plan.
+The layout, the kernel and the output allocators are chosen once for each combination of those, and
+cached as a `Plan`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,15 +18,15 @@ from nonlin.kernels.outputs import Output, dense_strides
 from nonlin.kernels.promotion import result_dtype
 from nonlin.kernels.sums import Sum, sum_kind
 
-# Returns the outputs. Of its tensors it uses the addresses alone, so a view that starts where a
-# tensor does may have stood in for that tensor in the planning.
+# Allocates the outputs, runs the kernel and returns them. It reads only each tensor's address, so a
+# plan returned for a view also works for a tensor that starts at the same address.
 type Plan = Callable[[Tensors, Numbers], Tensors]
 
-_MOST_PLANS = 512
+_MAX_PLANS = 512
 
 
 def launch(formula: Formula, values: Sequence[Any]) -> Tensors:
-    """The formula's outputs, in new tensors."""
+    """Compute the formula's outputs into new tensors."""
     return plan_for(formula, values)(*split(values))
 
 
@@ -35,9 +36,10 @@ def launch_into(formula: Formula, values: Sequence[Any], out: Tensors) -> None:
 
 
 def plan_for(formula: Formula, values: Sequence[Any], like: Tensors = ()) -> Plan:
-    """`launch` for values of these kinds, with outputs `like` these tensors if any are given.
+    """The cached plan for values with these dtypes, shapes and strides.
 
-    So a value can get another dtype or strides, and the gradient of a vector's view its shape.
+    If `like` is given, the outputs match those tensors. That gives a result another dtype or other
+    strides, or gives the gradient of a vector's view the shape of the vector.
     """
     return cached(
         formula, (_plan, kinds_of([*values, *like])), lambda: _plan(formula, values, like)
@@ -45,7 +47,7 @@ def plan_for(formula: Formula, values: Sequence[Any], like: Tensors = ()) -> Pla
 
 
 def kernel_into(formula: Formula, values: Sequence[Any], out: Tensors) -> Kernel:
-    """`launch_into` for values and outputs of these kinds."""
+    """The cached kernel for values and outputs with these dtypes, shapes and strides."""
 
     def bind() -> Kernel:
         full, results = _results(formula, values, out)
@@ -54,11 +56,11 @@ def kernel_into(formula: Formula, values: Sequence[Any], out: Tensors) -> Kernel
     return cached(formula, kinds_of([*values, *out]), bind)
 
 
-def cached[Kept](formula: Formula, key: object, make: Callable[[], Kept]) -> Kept:
-    """What `make` gives, kept with the formula unless the kinds of its calls grow too many."""
+def cached[T](formula: Formula, key: object, make: Callable[[], T]) -> T:
+    """The result of `make`, cached on the formula. A full cache is cleared."""
     found = formula.plans.get(key)
     if found is None:
-        if len(formula.plans) >= _MOST_PLANS:
+        if len(formula.plans) >= _MAX_PLANS:
             formula.plans.clear()
         found = formula.plans[key] = make()
     return found
@@ -66,16 +68,16 @@ def cached[Kept](formula: Formula, key: object, make: Callable[[], Kept]) -> Kep
 
 def _plan(formula: Formula, values: Sequence[Any], like: Tensors) -> Plan:
     full, results = _results(formula, values, () if formula.targets else like)
-    made = [Output.like(each) for each in like] if formula.targets and like else results
-    allocators = [output.allocator() for output in made]
+    returned = [Output.like(each) for each in like] if formula.targets and like else results
+    allocators = [output.allocator() for output in returned]
     if 0 in full.shape:
         return lambda tensors, numbers: [allocate().zero_() for allocate in allocators]
-    kernel, sums = _bind(formula, values, full, results, made)
+    kernel, sums = _bind(formula, values, full, results, returned)
     allocate_only = allocators[0]
     for index, total in sums.items():
         allocators[index] = total.new_partials
 
-    def run_for_one(tensors: Tensors, numbers: Numbers) -> Tensors:
+    def run_one_output(tensors: Tensors, numbers: Numbers) -> Tensors:
         output = allocate_only()
         kernel((*tensors, output), numbers)
         return (output,)
@@ -87,18 +89,21 @@ def _plan(formula: Formula, values: Sequence[Any], like: Tensors) -> Plan:
             outputs[index] = total.finish(outputs[index])
         return outputs
 
-    return run if sums or results[1:] else run_for_one
+    return run if sums or results[1:] else run_one_output
 
 
 def _bind(
-    formula: Formula, values: Sequence[Any], full: Output, results: list[Output], made: list[Output]
+    formula: Formula,
+    values: Sequence[Any],
+    full: Output,
+    results: list[Output],
+    returned: list[Output],
 ) -> tuple[Kernel, dict[int, Sum]]:
-    """The kernel, and by their index the outputs for which it writes partial sums."""
+    """The kernel, and a `Sum` by index for each output that it writes as partial sums."""
     if 0 in full.shape:
         return lambda tensors, numbers: None, {}
-    inputs = [((), ()) if type(v) is float else (v.shape, v.stride()) for v in values]
-    described = [*inputs, *[(result.shape, result.strides) for result in results]]
-    strides = [layouts.broadcast_strides(full.shape, *each) for each in described]
+    strides = [layouts.operand_strides(full.shape, value) for value in values]
+    strides += [layouts.broadcast_strides(full.shape, r.shape, r.strides) for r in results]
     if formula.reduces:
         layout = layouts.arrange_rows(full.shape, strides)
     elif formula.noise is not None:
@@ -116,7 +121,7 @@ def _bind(
     for index, kind in enumerate(kinds):
         if kind is not None:
             position = len(values) + index
-            sums[index] = Sum(kind, layout, tiling, strides[position], made[index])
+            sums[index] = Sum(kind, layout, tiling, strides[position], returned[index])
             strides[position], accesses[position] = sums[index].strides, sums[index].access
 
     read, written = tuple(accesses[: len(values)]), tuple(accesses[len(values) :])
@@ -126,7 +131,7 @@ def _bind(
 
 
 def _results(formula: Formula, values: Sequence[Any], out: Tensors) -> tuple[Output, list[Output]]:
-    """What a result of the full shape looks like, and what each output does."""
+    """The metadata of a result with the full broadcast shape, and the metadata of each output."""
     tensors, _ = split(values)
     largest = max(tensors, key=torch.numel)
     if any(each.shape != largest.shape for each in tensors):
@@ -134,7 +139,7 @@ def _results(formula: Formula, values: Sequence[Any], out: Tensors) -> tuple[Out
     shape, device = tuple(largest.shape), largest.device
     if any(each.shape != shape for each in out):
         raise RuntimeError(f"A result of shape {shape} does not fit in {tuple(out[0].shape)}.")
-    # A gradient's last variable is `grad_output`, which has the value's dtype.
+    # A gradient's last variable is `grad_output`, which has the forward result's dtype.
     dtype = values[-1].dtype if formula.targets else result_dtype(out[:1] or tensors)
     full = Output(shape, out[0].stride() if out else dense_strides(largest), dtype, device)
     given = [Output(shape, each.stride(), each.dtype, device) for each in out]

@@ -1,4 +1,4 @@
-"""Any shapes and strides as rows of columns, and what a kernel has to know about them."""
+"""Describing operands of any shape and strides as rows and columns, for a kernel."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,12 +11,12 @@ type Strides = tuple[int, ...]
 # A size, and each operand's stride.
 type Axis = tuple[int, Strides]
 
-# Along a shorter row, vectors would be mostly empty.
+# In a shorter row, most vector lanes would be unused.
 _SHORTEST_ROW = 12
 
 
 class Layout(NamedTuple):
-    """Axes from the outermost to the columns, and each operand's stride along each."""
+    """The sizes of the axes, outermost first and columns last, and each operand's strides."""
 
     sizes: tuple[int, ...]
     strides: tuple[Strides, ...]
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The rows and columns that make one task. It never depends on the number of threads."""
+    """The rows and columns of one task. They never depend on the number of threads."""
 
     rows: int
     columns: int
@@ -46,11 +46,11 @@ class Access(NamedTuple):
 
     # None for a Python number.
     dtype: torch.dtype | None
-    # The distance between columns: 0, 1, 2, or None for any other, which is known at run time.
+    # The stride between columns: 0, 1, 2, or None for any other, which is passed at run time.
     step: int | None
-    # An output that is summed, into one number for each row of a tile or each of its columns.
+    # For a reduced output: one sum for each row of a tile, or one for each of its columns.
     sums: Literal["rows", "columns"] | None = None
-    # Whether every row has the same elements, as of a weight. Those stay in the cache.
+    # Whether all rows have the same elements, like a broadcast weight, which stays in the cache.
     repeats: bool = False
 
     @classmethod
@@ -60,7 +60,7 @@ class Access(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """All that distinguishes the kernels of one formula. Sizes and strides are arguments."""
+    """What a formula's kernel is specialised for. Sizes and strides are run-time arguments."""
 
     dtype: torch.dtype
     inputs: tuple[Access, ...]
@@ -73,14 +73,21 @@ class Variant(NamedTuple):
 
 
 def broadcast_strides(shape: Sequence[int], own: Sequence[int], strides: Sequence[int]) -> Strides:
-    """The strides with which a tensor of shape `own` covers `shape`."""
+    """The strides of a tensor of shape `own` after it is expanded to `shape`."""
     if 1 in own:
         strides = [stride if size != 1 else 0 for size, stride in zip(own, strides, strict=True)]
     return (0,) * (len(shape) - len(own)) + tuple(strides)
 
 
+def operand_strides(shape: Sequence[int], operand: torch.Tensor | float) -> Strides:
+    """`broadcast_strides` of a tensor. Those of a number are all 0."""
+    if isinstance(operand, torch.Tensor):
+        return broadcast_strides(shape, operand.shape, operand.stride())
+    return (0,) * len(shape)
+
+
 def arrange_rows(shape: Sequence[int], strides: Sequence[Strides]) -> Layout:
-    """Keep the last axis as the columns, and merge the others where they allow it."""
+    """Keep the last axis as the columns, and merge the other axes where the strides allow."""
     columns = shape[-1], tuple([operand[-1] for operand in strides])
     return _layout([*_merged(shape, strides, range(len(shape) - 1)), columns])
 
@@ -90,9 +97,9 @@ def arrange_in_order(shape: Sequence[int], strides: Sequence[Strides]) -> Layout
     return _layout(_merged(shape, strides, range(len(shape))) or [(1, (1,) * len(strides))])
 
 
-def arrange(shape: Sequence[int], strides: Sequence[Strides], leader: Strides) -> Layout:
-    """Order the axes as `leader` lies in memory, and merge those that all operands let merge."""
-    order = sorted(range(len(shape)), key=leader.__getitem__, reverse=True)
+def arrange(shape: Sequence[int], strides: Sequence[Strides], order_by: Strides) -> Layout:
+    """Sort the axes by the strides `order_by`, and merge them where all operands allow."""
+    order = sorted(range(len(shape)), key=order_by.__getitem__, reverse=True)
     axes = _merged(shape, strides, order) or [(1, (1,) * len(strides))]
     longest = max(axes, key=itemgetter(0))
     if axes[-1][0] < _SHORTEST_ROW <= longest[0]:

@@ -24,29 +24,29 @@ class Program:
 
     variables: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    # Whether it may treat subnormal numbers as zero, as some processors must to stay fast.
+    # Whether it may flush subnormals to zero, which some processors need to stay fast.
     flushes: bool
-    # Whether results are approximations, for which it cannot matter how a tie is rounded.
+    # Whether the results are approximate, so that the rounding of ties does not matter.
     approximates: bool
 
 
 def lower(
     formula: Formula, variant: Variant, can_flush: bool, native: Collection[str] = ()
 ) -> Program:
-    """Lower for one variant of the kernel. The back end keeps its `native` primitives."""
+    """Lower a formula for one kernel variant. Operations in `native` are not expanded."""
     outputs = prepare(formula, sixteen_bit=variant.dtype != torch.float32)
-    # Against a row's sum, subnormal terms count for nothing.
-    tails_matter = not formula.reduces and not may_flush(outputs)
-    flushes = can_flush and not tails_matter and does_arithmetic(outputs)
-    precision = _precision(outputs, variant, tails_matter)
+    # Subnormal terms are negligible in a row's sum.
+    needs_subnormals = not formula.reduces and not may_flush(outputs)
+    flushes = can_flush and not needs_subnormals and does_arithmetic(outputs)
+    precision = _precision(outputs, variant, needs_subnormals)
     precision = replace(precision, has_rough_div="rough_div" in native)
     approximates = any(map(_is_approximated, walk(outputs)))
-    if not tails_matter:
+    if not needs_subnormals:
         outputs = rebuild(outputs, _one_sided)
     if flushes:
         outputs = with_exact_signs(outputs)
     outputs = expand(outputs, precision, native)
-    return Program(formula.variables, _fuse(outputs), flushes, approximates)
+    return Program(formula.variables, _fuse_multiply_adds(outputs), flushes, approximates)
 
 
 def _precision(outputs: tuple[Node, ...], variant: Variant, subnormals: bool) -> Precision:
@@ -61,7 +61,7 @@ def _precision(outputs: tuple[Node, ...], variant: Variant, subnormals: bool) ->
 
 
 def _one_sided(node: Node) -> Node:
-    """In the branch for u ≤ 0, as in ELU, an exponential of u need not be ready to overflow."""
+    """In the branch for u ≤ 0, as in ELU, use cheaper exponentials that cannot overflow."""
     match node:
         case Node("where", (Node("lt", (zero, u)) as test, above, below)) if zero is ZERO:
             cheaper = {
@@ -89,21 +89,21 @@ def _is_approximated(node: Node) -> bool:
     return node.op in EXPANSIONS and node.op not in _EXACT and not is_product
 
 
-def _fuse(roots: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Make each product that feeds only a sum part of it.
+def _fuse_multiply_adds(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Turn each product that only one sum uses into a fused multiply-add.
 
-    Left to a compiler, that choice could differ between layouts, and the last bit with it.
+    A compiler could choose differently for different layouts, which would change the last bit.
     """
     nodes = walk(roots)
     uses = Counter([*roots, *[arg for node in nodes for arg in node.args]])
     fused: dict[Node, Node] = {}
     for node in nodes:
         args = [fused[arg] for arg in node.args]
-        is_free = [arg.op == "mul" and uses[arg] == 1 for arg in node.args]
-        if node.op in ("add", "sub") and is_free[0]:
+        is_fusable = [arg.op == "mul" and uses[arg] == 1 for arg in node.args]
+        if node.op in ("add", "sub") and is_fusable[0]:
             a, b = args[0].args
             fused[node] = fma(a, b, args[1] if node.op == "add" else -args[1])
-        elif node.op in ("add", "sub") and is_free[1]:
+        elif node.op in ("add", "sub") and is_fusable[1]:
             a, b = args[1].args
             fused[node] = fma(a if node.op == "add" else -a, b, args[0])
         else:

@@ -1,4 +1,4 @@
-"""A formula's values are tensors and floats in one order. A launch takes the two kinds apart."""
+"""A formula's values are a mix of tensors and floats. A kernel takes them as two sequences."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 type Tensors = Sequence[Tensor]
 type Numbers = Sequence[float]
-# Reads the first of the tensors, and writes the rest.
+# The tensors are the inputs followed by the outputs.
 type Kernel = Callable[[Tensors, Numbers], None]
 
 
@@ -22,13 +22,13 @@ def split(values: Iterable[Any]) -> tuple[list[Tensor], list[float]]:
 
 
 def joined(is_number: Iterable[bool], tensors: Iterable[Any], numbers: Numbers) -> list[Any]:
-    """The reverse of `split`."""
+    """The inverse of `split`."""
     sources = iter(tensors), iter(numbers)
     return [next(sources[which]) for which in is_number]
 
 
 def kinds_of(values: Iterable[Any]) -> tuple[object, ...]:
-    """All that the way to run on these values may depend on."""
+    """A cache key with all the metadata of these values that dispatch may depend on."""
     kinds: tuple[object, ...] = ()
     for each in values:
         if type(each) is float:

@@ -1,4 +1,4 @@
-"""A tensor that a kernel will write, before it exists."""
+"""The metadata of a kernel's output, before it is allocated."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -17,8 +17,8 @@ class Output(NamedTuple):
     device: torch.device
 
     @classmethod
-    def like(cls, model: Tensor) -> Self:
-        return cls(tuple(model.shape), dense_strides(model), model.dtype, model.device)
+    def like(cls, tensor: Tensor) -> Self:
+        return cls(tuple(tensor.shape), dense_strides(tensor), tensor.dtype, tensor.device)
 
     def meta(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
@@ -27,9 +27,9 @@ class Output(NamedTuple):
         return backend_for(self.device).allocator(*self)
 
 
-def dense_strides(model: Tensor) -> Strides:
-    """The strides that torch gives a result computed from `model`."""
-    if model.numel() and model.is_contiguous():
-        return model.stride()
-    order = torch.preserve_format if model.numel() else torch.contiguous_format
-    return torch.empty_like(model, device="meta", memory_format=order).stride()
+def dense_strides(tensor: Tensor) -> Strides:
+    """The strides that torch gives a result computed from `tensor`."""
+    if tensor.numel() and tensor.is_contiguous():
+        return tensor.stride()
+    order = torch.preserve_format if tensor.numel() else torch.contiguous_format
+    return torch.empty_like(tensor, device="meta", memory_format=order).stride()

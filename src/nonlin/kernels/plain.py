@@ -1,6 +1,6 @@
-"""A formula as plain torch operations, for every tensor and mode that a kernel cannot serve.
+"""Evaluating a formula with plain torch operations. The fallback uses this.
 
-torch.compile traces this file. It sees a formula only by its key, and as a tape of plain data.
+torch.compile traces this file, so it gets a formula only as a key and as a tape of plain data.
 """
 
 import math
@@ -15,12 +15,11 @@ from nonlin.formula.graph import COMPARISONS, Node, variables, walk
 from nonlin.formula.primitives import PRIMITIVES, SELECTIONS
 from nonlin.kernels.preparation import prepare
 
-# An operation, the positions of its arguments, its value if it has one, and the positions
-# that no later step reads.
+# An operation, the slots of its arguments, its value if any, and the slots that can be freed.
 type Step = tuple[str, tuple[int, ...], Any, tuple[int, ...]]
 
 SIXTEEN_BIT = (torch.bfloat16, torch.float16)
-_LARGEST = torch.finfo(torch.float32).max
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def _sigmoid_plus_slope(u: Tensor, k: Tensor) -> Tensor:
@@ -40,7 +39,7 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "row_sum": lambda u: u.sum(-1, keepdim=True),
     "row_max": lambda u: u.amax(-1, keepdim=True),
 }
-# The positions in which these take a Python number, beside a tensor in another.
+# The argument positions that accept a Python number, provided another argument is a tensor.
 _TAKES_NUMBERS = {
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", *COMPARISONS), (0, 1)),
     **dict.fromkeys(("clamp_min", "clamp_max"), (1,)),
@@ -49,34 +48,34 @@ _TAKES_NUMBERS = {
 
 
 def constant_to_compiler[Function: Callable[..., Any]](function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the second that its import takes."""
+    """`torch.compiler.assume_constant_result`, without importing Dynamo, which takes a second."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def evaluate(key: str, values: Sequence[Any], dtype: torch.dtype | None) -> Tensor:
-    """The value for a result of `dtype`, not yet rounded to it.
+    """The formula's value for a result of `dtype`, before it is rounded to that dtype.
 
-    It is computed in float32 or in the widest dtype among the values. Without a dtype, as under
-    torch.fx, nothing is converted.
+    It is computed in float32, or in float64 if any value has that dtype. If `dtype` is None, as
+    under torch.fx, nothing is converted.
     """
     tensors = [value for value in values if not isinstance(value, (int, float))]
-    narrow, working, first = dtype in SIXTEEN_BIT, dtype, tensors[0]
+    narrow, compute_dtype, first = dtype in SIXTEEN_BIT, dtype, tensors[0]
     if dtype is not None and dtype.is_floating_point:
         is_wide = any(tensor.dtype == torch.float64 for tensor in tensors)
-        working = torch.float64 if is_wide else torch.float32
-    slots: list[Any] = [_as_tensor(value, first, working) for value in values]
-    for op, positions, number, finished in _tape(key, narrow):
+        compute_dtype = torch.float64 if is_wide else torch.float32
+    slots: list[Any] = [_as_tensor(value, first, compute_dtype) for value in values]
+    for op, positions, number, freed in _tape(key, narrow):
         args = [slots[position] for position in positions]
-        for position in finished:
+        for position in freed:
             slots[position] = None
         if op == "constant":
-            slots.append(_held_by(working, number))
+            slots.append(_as_scalar(compute_dtype, number))
         elif op == "tensor":
-            slots.append(_as_tensor(args[0], first, working))
+            slots.append(_as_tensor(args[0], first, compute_dtype))
         elif op == "narrow":
-            slots.append(args[0].to(number or dtype).to(working))
-        elif op == "spread":
+            slots.append(args[0].to(number or dtype).to(compute_dtype))
+        elif op == "broadcast":
             slots.append(args[0] + torch.zeros_like(args[1]))
         elif op == "copy":
             slots.append(args[0].clone())
@@ -85,24 +84,24 @@ def evaluate(key: str, values: Sequence[Any], dtype: torch.dtype | None) -> Tens
     return slots[-1]
 
 
-def _held_by(dtype: torch.dtype | None, number: Any) -> Any:
-    """The number in a form that torch takes beside a tensor of `dtype`."""
-    if dtype == torch.float32 and abs(number) > _LARGEST:
+def _as_scalar(dtype: torch.dtype | None, number: Any) -> Any:
+    """The number in a form that torch accepts in an operation with a tensor of `dtype`."""
+    if dtype == torch.float32 and abs(number) > _FLOAT32_MAX:
         return number * math.inf
     return number if dtype is None or dtype.is_floating_point or number % 1 else int(number)
 
 
-def _as_tensor(value: Any, beside: Tensor, dtype: torch.dtype | None) -> Tensor:
+def _as_tensor(value: Any, like: Tensor, dtype: torch.dtype | None) -> Tensor:
     if not isinstance(value, (int, float)):
         return value if dtype is None or value.dtype == dtype else value.to(dtype)
     if dtype is None:
-        return beside.new_full((), value)
-    return torch.full((), _held_by(dtype, value), dtype=dtype, device=beside.device)
+        return like.new_full((), value)
+    return torch.full((), _as_scalar(dtype, value), dtype=dtype, device=like.device)
 
 
 @constant_to_compiler
 def only_selects(key: str) -> bool:
-    """Whether the formula picks among its variables and whole numbers, so integers stay such."""
+    """Whether the formula only selects among variables and integers, so integers stay integers."""
     nodes = walk(Formula.by_key(key).outputs)
     return all(
         node.op in SELECTIONS if node.args else float(node.number or 0).is_integer()
@@ -124,7 +123,7 @@ def _record(formula: Formula, narrow: bool) -> tuple[Step, ...]:
         body = Node("copy", body)
     for variable in formula.variables:
         if variable not in variables(body):
-            body = Node("spread", body, variable)
+            body = Node("broadcast", body, variable)
 
     slots = {variable: position for position, variable in enumerate(formula.variables)}
     steps: list[tuple[str, tuple[int, ...], Any]] = []
@@ -147,7 +146,7 @@ def _are_numbers(nodes: Sequence[Node]) -> bool:
 
 
 def _with_tensors(node: Node) -> tuple[Node, ...]:
-    """The arguments, with a constant made a tensor where torch takes no number for it."""
+    """The node's arguments, with a tensor for each constant that torch rejects as a number."""
     if node.op == "tensor":
         return node.args
     allowed = _TAKES_NUMBERS.get(node.op, ())

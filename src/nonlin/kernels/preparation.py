@@ -1,19 +1,19 @@
-"""What kernels and the fallback both do to a formula once no more derivatives are needed."""
+"""The rewrites that follow differentiation, for both kernels and the fallback."""
 
 from nonlin.formula.formula import Formula, is_small_integer
 from nonlin.formula.graph import COMPARISONS, ONE, Node, rebuild, variables
 from nonlin.formula.limits import with_limits
 from nonlin.formula.rewrites import split_factor, tidy
 
-_SLOPES = {"sigmoid": "bell", "erfc": "gauss"}
+_GATE_DERIVATIVES = {"sigmoid": "bell", "erfc": "gauss"}
 
 
 def prepare(formula: Formula, sixteen_bit: bool) -> tuple[Node, ...]:
-    """The outputs without stated slopes, with their limits, and with torch's thresholds."""
+    """Drop stated derivatives, guard the limits at infinity, and round thresholds as torch does."""
     outputs = formula.outputs
     if sixteen_bit:
         outputs = rebuild(outputs, _narrow_thresholds)
-    return with_limits(rebuild(rebuild(outputs, _value_only), _gate_slope))
+    return with_limits(rebuild(rebuild(outputs, _value_only), _fuse_gate_derivative))
 
 
 def _value_only(node: Node) -> Node:
@@ -25,17 +25,17 @@ def _value_only(node: Node) -> Node:
     return node
 
 
-def _gate_slope(node: Node) -> Node:
-    """The slope of x · gate(u) is gate(u) + k · gate'(u), which cancels where it crosses zero.
+def _fuse_gate_derivative(node: Node) -> Node:
+    """Make one operation of gate(u) + k · gate'(u), the derivative of x · gate(u).
 
-    As one operation, its two terms can share their errors.
+    The sum cancels where it crosses zero. In one operation, its terms can share their errors.
     """
     if node.op != "add":
         return node
     factor, gate = split_factor(node.args[0])
-    if gate.op in _SLOPES and factor in (1, 0.5):
+    if gate.op in _GATE_DERIVATIVES and factor in (1, 0.5):
         (u,) = gate.args
-        k = _divided(node.args[1], Node(_SLOPES[gate.op], u))
+        k = _divided(node.args[1], Node(_GATE_DERIVATIVES[gate.op], u))
         if k is not None and variables(k) <= variables(u):
             return tidy(factor * Node(f"{gate.op}_plus_slope", u, k / factor))
     return node

@@ -7,17 +7,17 @@ from torch import Tensor
 
 
 def result_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
-    """A tensor without dimensions counts only if it is of a higher kind than all that have some."""
+    """A 0-dim tensor counts only if its category (int, float, complex) is above all the others'."""
     if len({tensor.dtype for tensor in tensors}) == 1:
         return tensors[0].dtype
-    leaders = [tensor.dtype for tensor in tensors if tensor.ndim > 0]
-    highest = max([-1, *[_kind(dtype) for dtype in leaders]])
-    dtypes = leaders + [tensor.dtype for tensor in tensors if _kind(tensor.dtype) > highest]
+    with_dims = [tensor.dtype for tensor in tensors if tensor.ndim > 0]
+    highest = max([-1, *[_category(dtype) for dtype in with_dims]])
+    dtypes = with_dims + [tensor.dtype for tensor in tensors if _category(tensor.dtype) > highest]
     result = dtypes[0]
     for dtype in dtypes[1:]:
         result = result if dtype == result else torch.promote_types(result, dtype)
     return result
 
 
-def _kind(dtype: torch.dtype) -> int:
+def _category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_complex else 1 if dtype.is_floating_point else 0

@@ -1,4 +1,4 @@
-"""The gradient of a broadcast operand: a kernel sums within its tiles, and torch across them."""
+"""The gradient of a broadcast operand. The kernel sums within each tile, and torch across tiles."""
 
 import math
 from typing import Literal
@@ -13,14 +13,14 @@ type Kind = Literal["rows", "columns", "nothing"]
 
 
 def sum_kind(strides: Strides) -> Kind | None:
-    """What a tile can sum of an output with these strides, or None if it is no sum."""
+    """What a tile can sum for an output with these strides. None if the output is not reduced."""
     if 0 not in strides:
         return None
     return "rows" if strides[-1] == 0 else "columns" if not any(strides[:-1]) else "nothing"
 
 
 class Sum:
-    """The partial sums that stand in for one output. The kernel sees `strides` and `access`."""
+    """The buffer of partial sums for one output. The kernel writes it by `strides` and `access`."""
 
     def __init__(
         self, kind: Kind, layout: Layout, tiling: Tiling, target: Strides, output: Output
@@ -40,21 +40,21 @@ class Sum:
         self._sizes = tuple(size for size, stride in zip(shape, target, strict=True) if stride)
         self._steps = tuple(stride for stride in target if stride)
         self._output, self._new_output = output, output.allocator()
-        # Whether the sums lie in memory as the output's elements do.
+        # Whether the sums have the same memory layout as the output.
         self._is_in_order = output.dtype == torch.float32 and self._steps == _dense(self._sizes)
-        self._is_whole = self._is_in_order and math.prod(shape) == math.prod(self._sizes)
+        self._is_complete = self._is_in_order and math.prod(shape) == math.prod(self._sizes)
         partials = Output(shape, _dense(shape), torch.float32, output.device)
-        self._new_partials = self._new_output if self._is_whole else partials.allocator()
+        self._new_partials = self._new_output if self._is_complete else partials.allocator()
 
     def new_partials(self) -> Tensor:
         partials = self._new_partials()
         return partials.zero_() if self.access.sums == "columns" else partials
 
     def finish(self, partials: Tensor) -> Tensor:
-        if self._is_whole:
+        if self._is_complete:
             return partials
-        # Only in a sum to one number does torch's order of adding follow the thread count.
-        # In float64 that order does not reach a float32's last bit.
+        # torch's order of summation depends on the thread count only in a sum to a scalar. In
+        # float64, the order does not affect the last bit of a float32.
         total = partials.sum(self._summed) if self._sizes else partials.sum(dtype=torch.float64)
         shape, strides, dtype, _ = self._output
         if self._is_in_order and total.dtype == dtype:

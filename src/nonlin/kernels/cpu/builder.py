@@ -20,14 +20,14 @@ type Value = Any  # llvmlite has no type annotations.
 
 @dataclass
 class Loop:
-    """`carried` holds values at the top of each round; the body replaces them for the next."""
+    """`carried` has the loop-carried values. The body replaces them for the next iteration."""
 
     index: Value
     carried: list[Value]
 
 
 class Builder(ir.IRBuilder):
-    """Builds one function. Where an operation takes a 64-bit integer, a Python int will do."""
+    """Builds one function. The methods added here accept a Python int for a 64-bit integer."""
 
     def __init__(self, module: ir.Module, name: str, arguments: Sequence[ir.Type]) -> None:
         function = ir.Function(module, ir.FunctionType(VOID, arguments), name)
@@ -38,20 +38,20 @@ class Builder(ir.IRBuilder):
     def loop(
         self, start: Value, stop: Value, step: Value = 1, carried: Sequence[Value] = ()
     ) -> Iterator[Loop]:
-        """A counted loop. Afterwards `carried` holds the values that the last round left."""
+        """A counted loop. Afterwards `carried` holds the values from the last iteration."""
         start, stop, step = map(word, (start, stop, step))
         before, body, after = self.block, self.append_basic_block(), self.append_basic_block()
         self.cbranch(self.less(start, stop), body, after)
         self.position_at_end(body)
         initial = [start, *carried]
-        tops = [self.phi(value.type) for value in initial]
-        loop = Loop(tops[0], tops[1:])
+        headers = [self.phi(value.type) for value in initial]
+        loop = Loop(headers[0], headers[1:])
         yield loop
         final, last = [self.add(loop.index, step), *loop.carried], self.block
         self.cbranch(self.less(final[0], stop), body, after)
         self.position_at_end(after)
         ends = [self.phi(value.type) for value in initial]
-        for phis in (tops, ends):
+        for phis in (headers, ends):
             for phi, first, later in zip(phis, initial, final, strict=True):
                 phi.add_incoming(first, before)
                 phi.add_incoming(later, last)
@@ -75,18 +75,17 @@ class Builder(ir.IRBuilder):
     def less(self, a: Value, b: Value) -> Value:
         return self.icmp_signed("<", word(a), word(b))
 
-    def least(self, a: Value, b: Value) -> Value:
+    def minimum(self, a: Value, b: Value) -> Value:
         return self.select(self.less(a, b), word(a), word(b))
 
     def times(self, a: Value, b: Value) -> Value:
         return self.mul(word(a), word(b))
 
-    def parts(self, total: Value, size: Value) -> Value:
-        """How many parts of this size it takes to cover the total."""
+    def ceil_div(self, total: Value, size: Value) -> Value:
         return self.udiv(self.add(word(total), self.sub(word(size), I64(1))), word(size))
 
     def prefetch(self, address: Value, level: int = 1) -> None:
-        """Ask for a line in this level of the cache. An address out of bounds does no harm."""
+        """Prefetch a line into this cache level. An address out of bounds is harmless."""
         self.invoke("llvm.prefetch.p0", VOID, address, I32(0), I32(4 - level), I32(1))
 
     def offset(self, pointer: Value, index: Value, element: ir.Type) -> Value:
@@ -102,7 +101,7 @@ class Builder(ir.IRBuilder):
         self.store(value, self.offset(pointer, index, element), align=1)
 
     def stack(self, size: int) -> Value:
-        """`size` bytes that last as long as the function's call."""
+        """Allocate `size` bytes on the stack, for the whole call of the function."""
         with self.goto_block(self.function.entry_basic_block):
             self.position_at_start(self.block)
             memory = self.alloca(I8, size=I32(size))
@@ -110,7 +109,7 @@ class Builder(ir.IRBuilder):
         return memory
 
     def invoke(self, name: str, result: ir.Type, *arguments: Value) -> Value:
-        """Call an intrinsic or a function from outside, declaring it at first use."""
+        """Call an intrinsic or an external function, declaring it at first use."""
         if name not in self.module.globals:
             signature = ir.FunctionType(result, [argument.type for argument in arguments])
             ir.Function(self.module, signature, name)
@@ -121,15 +120,15 @@ class Builder(ir.IRBuilder):
         kind = arguments[0].type
         return self.invoke(f"llvm.{name}.v{kind.count}f32", kind, *arguments)
 
-    def pick(self, lanes: Sequence[int], a: Value, b: Value = None) -> Value:
-        """A vector of the given lanes, counted through `a` and on through `b`."""
+    def shuffle(self, lanes: Sequence[int], a: Value, b: Value = None) -> Value:
+        """A vector of the given lanes of `a` and `b`, numbered as if the two were concatenated."""
         return self.shuffle_vector(a, a if b is None else b, indices(lanes))
 
-    def spread(self, scalar: Value, lanes: int) -> Value:
-        """A scalar, or a vector of one, in every lane."""
+    def splat(self, scalar: Value, lanes: int) -> Value:
+        """Broadcast a scalar, or a vector of one element, to every lane."""
         if not isinstance(scalar.type, ir.VectorType):
             scalar = self.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0))
-        return self.pick([0] * lanes, scalar)
+        return self.shuffle([0] * lanes, scalar)
 
 
 def word(value: Value) -> Value:
@@ -144,10 +143,11 @@ def filled(element: ir.Type, lanes: int, number: float) -> Value:
     """A constant vector with `number` in every lane."""
     text = number if element != F32 else "0x" + struct.pack(">d", single(number)).hex()
     vector = ir.FormattedConstant(element, f"splat ({element} {text})")
-    vector.type = ir.VectorType(element, lanes)  # Given at first, it would spell out every lane.
+    # Set afterwards, or llvmlite would list every lane.
+    vector.type = ir.VectorType(element, lanes)
     return vector
 
 
 def retyped(vector: Value, element: ir.Type) -> ir.Type:
-    """The vector type with as many lanes of another element."""
+    """The vector type with the same number of lanes and another element type."""
     return ir.VectorType(element, vector.type.count)

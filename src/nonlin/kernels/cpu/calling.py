@@ -1,4 +1,4 @@
-"""Compiling a kernel that is no formula's at its first use, and calling it."""
+"""Compiling and calling the kernels that are not generated from a formula, such as matmul."""
 
 import functools
 import pkgutil
@@ -18,9 +18,10 @@ def target() -> Target:
 
 
 def call(kernel: str, tasks: int, *arguments: Tensor | int | float, **variant: bool) -> None:
-    """Share `tasks` among torch's threads. The kernel reads the arguments in this order.
+    """Run `tasks` tasks on torch's threads. The kernel reads the arguments in the given order.
 
-    `kernel` names the function that builds it, as "module:function" inside nonlin.
+    `kernel` is the "module:function" inside nonlin that builds the kernel. It is passed by name so
+    that its module, which imports llvmlite, loads only at the first call.
     """
     kinds = "".join("d" if type(each) is float else "q" for each in arguments)
     words = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]

@@ -1,4 +1,4 @@
-"""The vectors that one round of a sweep works on, and which columns lie in which lanes."""
+"""The vectors of one iteration of a sweep, and which column each lane holds."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,10 @@ from nonlin.kernels.cpu.storage import Rounding, Stream
 
 
 class Group:
-    """`count` vectors from `column` on.
+    """`count` vectors, starting at `column`.
 
-    Each holds consecutive columns, unless every stream is bfloat16. Then they come in twos, for
-    the even columns and the odd ones, which saves all shuffling between lanes.
+    Each vector holds consecutive columns, unless every stream is bfloat16. Then vectors come in
+    pairs, one for the even columns and one for the odd, which avoids shuffling between lanes.
     """
 
     def __init__(
@@ -22,7 +22,7 @@ class Group:
         self.columns = [builder.add(column, word(offset)) for offset in self.offsets]
 
     def places(self) -> list[Value]:
-        """For each vector, how far each lane's column lies from the group's first."""
+        """For each vector, the offset of each lane's column from the group's first column."""
         return [
             indices(range(offset + phase, offset + self.lanes * self.stride, self.stride))
             for offset in self.offsets

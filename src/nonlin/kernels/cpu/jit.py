@@ -17,7 +17,7 @@ llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 llvm.add_symbol("torch_parallel_for", parallel_for_address())
 
-# A child forked in the middle of LLVM's work would inherit its locks, held for ever.
+# A child that is forked while LLVM is running would inherit locks that are never released.
 _LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -31,16 +31,17 @@ _MACHINES: dict[Target, llvm.TargetMachine] = {}
 
 class Code(NamedTuple):
     module: ir.Module
-    # Whether instructions stay in their order, even where another would need fewer registers.
+    # Whether to keep the order of instructions, even if another order needs fewer registers.
     keeps_order: bool = False
 
 
 def load(code: Code, target: Target) -> Callable[[bytes], None]:
-    """The module's `entry`, which takes a block of arguments. Its code is freed with it.
+    """Compile the module and return its `entry`, which takes the packed arguments.
 
-    Its attribute `work` is the address of the function that does some of the tasks.
+    The machine code is freed with the returned function. Its attribute `work` is the address of the
+    function that runs a range of tasks.
     """
-    # The loader needs a writable page for the addresses of outside functions, but does not ask
+    # The loader needs a writable page for the addresses of external functions, but does not ask
     # the memory manager to reserve one unless the module has writable data.
     ir.GlobalVariable(code.module, ir.IntType(64), "writable").initializer = ir.IntType(64)(1)
     with _LOCK:
@@ -53,7 +54,7 @@ def load(code: Code, target: Target) -> Callable[[bytes], None]:
         engine = llvm.create_mcjit_compiler(empty, _new_machine(target), use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
         engine.finalize_object()
-        # Undeclared, bytes are passed as a pointer in half the time.
+        # Without declared argument types, ctypes passes bytes as a pointer in half the time.
         entry = ctypes.CFUNCTYPE(None)(engine.get_function_address("entry"))
         entry.work = engine.get_function_address("work")  # type: ignore[attr-defined]
     weakref.finalize(entry, _free, engine).atexit = False
@@ -61,7 +62,7 @@ def load(code: Code, target: Target) -> Callable[[bytes], None]:
 
 
 def assembly(code: Code, target: Target) -> str:
-    """The module's code for any target, to be read."""
+    """The module's assembly listing for any target."""
     with _LOCK, _parsed(code, target) as (parsed, machine):
         return machine.emit_assembly(parsed)
 
@@ -80,7 +81,7 @@ def _parsed(code: Code, target: Target) -> Iterator[tuple[Any, Any]]:
     # A context keeps each constant that it has seen, so every kernel gets its own.
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         parsed.verify()
-        # The option is the whole process's, which Numba shares, so it goes back to its default.
+        # The option is process-wide and Numba shares it, so it is reset to its default.
         llvm.set_option("nonlin", f"-misched-regpressure={not code.keeps_order}")
         try:
             yield parsed, machine

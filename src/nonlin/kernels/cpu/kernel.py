@@ -1,4 +1,4 @@
-"""A formula's whole kernel: each task is a tile, and each of its rows is found by its strides."""
+"""The outer loops of a formula's kernel: over tiles, and over the rows of each tile."""
 
 from llvmlite import ir
 
@@ -16,47 +16,50 @@ from nonlin.kernels.lowering import Program, lower
 
 
 def build(formula: Formula, variant: Variant, target: Target, widest: int, divides: bool) -> Code:
-    """The kernel, for up to `widest` columns at a time. That number `divides` each row, or not.
+    """Build a kernel that handles up to `widest` columns in one iteration.
 
-    It reads its words in the order in which `binding` writes them.
+    `divides` says whether `widest` divides the row length. The kernel reads its arguments in the
+    order in which `binding` packs them.
     """
     program = lower(formula, variant, can_flush=True)
     accesses = (*variant.inputs, *variant.outputs)
-    keeps = any(node.op == "kept" for node in walk(program.outputs))
+    needs_scratch = any(node.op == "kept" for node in walk(program.outputs))
     vectors, keeps_order = _schedule(program, variant)
     shape = LoopShape(target.lanes, max(1, min(vectors, widest // target.lanes)), divides)
     module = ir.Module()
     with worker(module, target, program.flushes) as work:
         builder = work.builder
         rows, columns, tile_rows, tile_columns, column_tiles = (work.next_word() for _ in range(5))
-        # Where tiles may be joined, all of a thread's make one.
-        joins = builder.less(0, work.next_word())
-        at_once = builder.select(joins, builder.sub(work.stop, work.first), word(1))
+        # If tiles may be merged, each thread runs all of its tiles as one.
+        merges_tiles = builder.less(0, work.next_word())
+        at_once = builder.select(merges_tiles, builder.sub(work.stop, work.first), word(1))
         sizes = [work.next_word() for _ in range(variant.outer_axes)]
         strides = [[work.next_word() for _ in range(variant.outer_axes + 1)] for _ in accesses]
-        # The numbers stand in the block itself, before the tensors' addresses.
+        # Float arguments are stored in the block itself, before the tensors' addresses.
         numbers = iter([work.next_address() for each in accesses if each.dtype is None])
         bases = [work.next_word(POINTER) if each.dtype else next(numbers) for each in accesses]
 
-        # Room for one row's worth of a value that a later sweep needs again.
-        scratch = builder.invoke("malloc", POINTER, builder.times(columns, 4)) if keeps else None
+        # One row of a value that a later sweep needs again.
+        scratch = (
+            builder.invoke("malloc", POINTER, builder.times(columns, 4)) if needs_scratch else None
+        )
 
         with builder.loop(work.first, work.stop, at_once) as task:
             row_tile = builder.udiv(task.index, column_tiles)
             column_tile = builder.urem(task.index, column_tiles)
             first_row = builder.mul(row_tile, tile_rows)
             first_column = builder.mul(column_tile, tile_columns)
-            count = builder.least(
+            count = builder.minimum(
                 builder.mul(tile_columns, at_once), builder.sub(columns, first_column)
             )
             with builder.loop(
-                first_row, builder.least(builder.add(first_row, tile_rows), rows)
+                first_row, builder.minimum(builder.add(first_row, tile_rows), rows)
             ) as row:
                 outer = _unravel(builder, row.index, sizes)
                 streams = []
                 for access, base, steps in zip(accesses, bases, strides, strict=True):
                     place = [*outer, column_tile if access.sums == "rows" else first_column]
-                    # Column sums have a line of their own for each tile of rows.
+                    # Each tile of rows has its own row of partial column sums.
                     offset = builder.times(row_tile, columns if access.sums == "columns" else 0)
                     for index, step in zip(place, steps, strict=True):
                         offset = builder.add(offset, builder.mul(index, step))
@@ -64,17 +67,17 @@ def build(formula: Formula, variant: Variant, target: Target, widest: int, divid
                 position = builder.add(builder.mul(row.index, columns), first_column)
                 span = Span(streams, count, position, scratch)
                 Row(builder, program, variant, span, shape).emit()
-        if keeps:
+        if needs_scratch:
             builder.invoke("free", VOID, scratch)
     return Code(module, keeps_order)
 
 
 def _schedule(program: Program, variant: Variant) -> tuple[int, bool]:
-    """How many vectors to work on at a time, and whether to keep their instructions interleaved.
+    """How many vectors to unroll, and whether to keep their instructions interleaved.
 
-    Several hide latency, until their values no longer fit in registers. Only a division has the
-    latency for eight. To spare registers, LLVM may finish one vector of a long program before it
-    starts the next, at little over half the speed.
+    Unrolling hides latency until the values no longer fit in registers. Only a division has enough
+    latency to need eight. To save registers, LLVM may finish one vector of a long program before it
+    starts the next, which runs at little over half the speed.
     """
     nodes = walk(program.outputs)
     if any(n.op in REDUCTIONS for n in nodes) or len(nodes) < 26:

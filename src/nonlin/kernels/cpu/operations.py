@@ -30,9 +30,9 @@ _CASTS = {"bits": ("bitcast", I32), "from_bits": ("bitcast", F32), "to_real": ("
 
 
 def emit(builder: Builder, node: Node, args: list[Value], lanes: int, result: ir.Type) -> Value:
-    """The value of `node` from those of its arguments. `result` is the kernel's result element."""
+    """Emit `node`, given its arguments' values. `result` is the element type of the output."""
     op = node.op
-    if op == "mul":  # Only a reduction's sum has this flag too, so only that may fuse with it.
+    if op == "mul":  # Only a reduction's sum also has this flag, so only it can fuse with this.
         return builder.fmul(*args, flags=["contract"])
     if op in _INSTRUCTIONS:
         return getattr(builder, _INSTRUCTIONS[op])(*args)
@@ -59,9 +59,9 @@ def emit(builder: Builder, node: Node, args: list[Value], lanes: int, result: ir
 
 
 def from_library_where(builder: Builder, name: str, parts: list[list[Value]]) -> list[Value]:
-    """For each (condition, u, usual): the C library's function of u where the condition holds.
+    """For each (condition, u, usual): libm's function of u where condition holds, else usual.
 
-    That is rare, so the calls are a loop over memory, out of the way of the usual path.
+    The condition is rare, so the calls are a scalar loop in a cold branch.
     """
     lanes = parts[0][1].type.count
     anywhere = parts[0][0]

@@ -1,6 +1,7 @@
-"""A panel: a few columns of part of a matrix, packed for the cache.
+"""Packing a panel, a few columns of part of a matrix, into contiguous memory.
 
-In place, its rows lie far apart and compete for the same cache sets, or they are columns.
+In the matrix itself, the panel's rows are far apart and compete for the same cache sets, or the
+panel is transposed.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from nonlin.kernels.cpu.builder import F32, I1, I8, I64, VOID, Builder, Value, w
 
 @dataclass(frozen=True)
 class Grid:
-    """Numbers in memory, in rows that are `stride` apart."""
+    """A float32 matrix in memory whose rows are `stride` elements apart."""
 
     pointer: Value
     stride: Value
@@ -21,7 +22,7 @@ class Grid:
         return builder.offset(self.pointer, index, F32)
 
     def part(self, builder: Builder, row: Value, column: Value = 0) -> "Grid":
-        """The grid that has its corner there."""
+        """The submatrix that starts at this row and column."""
         return Grid(self.at(builder, row, column), self.stride)
 
 
@@ -32,11 +33,11 @@ def clear(builder: Builder, pointer: Value, count: Value) -> None:
 def copy(b: Builder, source: Grid, target: Grid, rows: Value, columns: Value, lanes: int) -> None:
     whole = b.and_(columns, I64(-lanes))
     with b.loop(0, rows) as row:
-        origin, goal = source.at(b, row.index), target.at(b, row.index)
+        read_from, write_to = source.at(b, row.index), target.at(b, row.index)
         with b.loop(0, whole, lanes) as column:
-            b.write(b.read(origin, column.index, F32, lanes), goal, column.index)
+            b.write(b.read(read_from, column.index, F32, lanes), write_to, column.index)
         with b.loop(whole, columns) as column:
-            b.write(b.read(origin, column.index, F32), goal, column.index)
+            b.write(b.read(read_from, column.index, F32), write_to, column.index)
 
 
 def transpose(
@@ -48,18 +49,20 @@ def transpose(
     lanes: int,
     along_rows: bool,
 ) -> None:
-    """Write the source's rows as columns. `along_rows` sweeps the source in the order of memory,
-    and otherwise it is the target that is swept so."""
+    """Write the source's rows as the target's columns.
+
+    With `along_rows` the source is read in memory order. Otherwise the target is written in it.
+    """
 
     def tiles(size: int) -> Callable[[Value, Value, Value, Value], None]:
         def move(top: Value, bottom: Value, left: Value, right: Value) -> None:
             spans = [(top, bottom), (left, right)][:: 1 if along_rows else -1]
             with b.loop(*spans[0], size) as outer, b.loop(*spans[1], size) as inner:
                 row, column = (outer.index, inner.index)[:: 1 if along_rows else -1]
-                origin, goal = source.part(b, row, column), target.part(b, column, row)
-                tile = [b.read(origin.at(b, index), 0, F32, size) for index in range(size)]
+                read_from, write_to = source.part(b, row, column), target.part(b, column, row)
+                tile = [b.read(read_from.at(b, index), 0, F32, size) for index in range(size)]
                 for index, vector in enumerate(_transposed(b, tile)):
-                    b.write(vector, goal.at(b, index))
+                    b.write(vector, write_to.at(b, index))
 
         return move
 
@@ -77,7 +80,7 @@ def _transposed(builder: Builder, tile: list[Value]) -> list[Value]:
         upper = [lane + (size - half if lane & half else 0) for lane in range(size)]
         lower = [lane + half for lane in upper]
         tile = [
-            builder.pick(lower if row & half else upper, tile[row & ~half], tile[row | half])
+            builder.shuffle(lower if row & half else upper, tile[row & ~half], tile[row | half])
             for row in range(size)
         ]
     return tile

@@ -1,4 +1,4 @@
-"""A sum or a maximum along a row: gathered lane by lane, and then across the lanes."""
+"""A sum or a maximum along a row: accumulated in each lane, and then reduced across lanes."""
 
 import math
 
@@ -21,14 +21,14 @@ def within(
     """`total` in the lanes whose `places` are from `low` up to `high`, and neutral elsewhere."""
     lanes = total.type.count
     is_early, is_real = (
-        builder.icmp_signed("<", places, builder.spread(end, lanes)) for end in (low, high)
+        builder.icmp_signed("<", places, builder.splat(end, lanes)) for end in (low, high)
     )
     return builder.select(builder.xor(is_early, is_real), total, neutral(op, lanes))
 
 
 def finish(builder: Builder, op: str, total: Value) -> Value:
-    """The result, as a vector of one."""
+    """Reduce across the lanes, to a vector of one element."""
     while (half := total.type.count // 2) > 0:
-        halves = (builder.pick(range(start, start + half), total) for start in (0, half))
+        halves = (builder.shuffle(range(start, start + half), total) for start in (0, half))
         total = combine(builder, op, *halves)
     return total

@@ -1,4 +1,8 @@
-"""The code for one row of a tile: a sweep for each level of reductions, and one to write."""
+"""The code for one row of a tile.
+
+A sweep is one loop along the row. Each level of nested reductions takes one, and so does writing
+the outputs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +23,7 @@ from nonlin.kernels.lowering import Program
 _POSITION = Node("position")
 # Prefetching this many elements ahead gains a sixth on tensors beyond the cache.
 _LOOKAHEAD = 512
-# With fewer nodes the processor runs far enough ahead by itself, and prefetching loses a tenth.
+# With fewer nodes the processor loads far enough ahead by itself, and prefetching costs a tenth.
 _WORTH_PREFETCHING = 20
 
 type Values = dict[Node, list[Value]]
@@ -27,7 +31,7 @@ type Values = dict[Node, list[Value]]
 
 @dataclass(frozen=True)
 class Span:
-    """Where a row lies: its operands, inputs first, and the flat index of its first element."""
+    """One row of a tile: its operands (inputs first), length and first element's flat index."""
 
     streams: Sequence[Stream]
     count: Value
@@ -42,9 +46,9 @@ class _Output(NamedTuple):
 
 
 class Row:
-    """Emits a program over a span.
+    """Emits a program for one span.
 
-    A node is uniform if it is the same along the row. Those are computed once, in one lane.
+    A node is uniform if its value is the same in every column. It is computed once, in one lane.
     """
 
     def __init__(
@@ -79,34 +83,36 @@ class Row:
         along = [output for output in self.outputs if output.stream.step != 0]
         last = max((self.depth[output.node] for output in along), default=-1)
         for depth in range(max(self.depth.values()) + 1):
-            due = [n for n in self.nodes if n.op in REDUCTIONS and self.depth[n] == depth + 1]
-            if due or depth == last:
-                self._sweep(due, along if depth == last else [])
+            ready = [n for n in self.nodes if n.op in REDUCTIONS and self.depth[n] == depth + 1]
+            if ready or depth == last:
+                self._sweep(ready, along if depth == last else [])
         for node, stream, _ in self.outputs:
             if stream.step == 0:
                 stream.store(self.builder, 0, self._uniform(node))
 
-    def _sweep(self, due: list[Node], outputs: list[_Output]) -> None:
+    def _sweep(self, ready: list[Node], outputs: list[_Output]) -> None:
         builder, (lanes, vectors, divides) = self.builder, self.shape
-        vectors = min(vectors, 2) if len(due) > 2 else vectors  # The totals stay in registers.
-        roots = [*(node.args[0] for node in due), *(output.node for output in outputs)]
+        vectors = min(vectors, 2) if len(ready) > 2 else vectors  # The totals stay in registers.
+        roots = [*(node.args[0] for node in ready), *(output.node for output in outputs)]
         nodes = walk(roots, stop=lambda node: node not in self.varying or node in self.sources)
-        scalars = {n: self._uniform(n) for n in nodes if n not in self.varying and not _literal(n)}
+        scalars = {
+            n: self._uniform(n) for n in nodes if n not in self.varying and not _is_literal(n)
+        }
         read = [node for node in nodes if node in self.sources and node in self.varying]
         kept = [node for node in nodes if node.op == "kept" and node in self.varying - {*read}]
         outputs = [*outputs, *(_Output(node, Stream(self.span.scratch, F32, 1)) for node in kept)]
         streams = [(self.sources[node], "r") for node in read]
         streams += [(output.stream, "rw" if output.accumulates else "w") for output in outputs]
 
-        # A row that has been swept is in the cache, so then it is the next row's turn.
+        # After the first sweep this row is in the cache, so prefetch the next row.
         ahead = self.span.count if any(self.depth[o.node] for o in outputs) else word(_LOOKAHEAD)
 
         def body(group: Group, current: list[Stream], column: Value) -> list[list[Value]]:
-            values: Values = {n: [builder.spread(v, lanes)] * vectors for n, v in scalars.items()}
+            values: Values = {n: [builder.splat(v, lanes)] * vectors for n, v in scalars.items()}
             values |= {node: group.load(s) for node, s in zip(read, current, strict=False)}
             if _POSITION in nodes:
                 first = builder.trunc(builder.add(self.span.position, column), I32)
-                starts = builder.spread(first, lanes)
+                starts = builder.splat(first, lanes)
                 values[_POSITION] = [builder.add(starts, each) for each in group.places()]
             for node, stream in zip(read, current, strict=False):
                 if outputs and node in self.prefetched:
@@ -118,20 +124,20 @@ class Row:
                     pairs = zip(group.load(stream), parts, strict=True)
                     parts = [reductions.combine(builder, "row_sum", *each) for each in pairs]
                 group.store(stream, parts, self.rounding)
-            return [values[node.args[0]] for node in due]
+            return [values[node.args[0]] for node in ready]
 
-        reduced = [node.op for node in due]
+        reduced = [node.op for node in ready]
         unneeded = [reductions.neutral(op, 1) for op in reduced]
-        with builder.only_if(self._is_needed(due, outputs), unneeded) as once:
+        with builder.only_if(self._is_needed(ready, outputs), unneeded) as once:
             once.carried = sweep(
                 builder, self.span.count, LoopShape(lanes, vectors, divides), streams, reduced, body
             )
-        self.uniform |= {node: [total] for node, total in zip(due, once.carried, strict=True)}
+        self.uniform |= {node: [total] for node, total in zip(ready, once.carried, strict=True)}
         self.sources |= {output.node: output.stream for output in outputs if output.node in kept}
 
-    def _is_needed(self, due: list[Node], outputs: list[_Output]) -> Value:
-        """False only if the sweep has nothing but reductions under one condition that fails."""
-        conditions = {node.args[1:] for node in due}
+    def _is_needed(self, ready: list[Node], outputs: list[_Output]) -> Value:
+        """False only if the sweep has just reductions, which share a condition that is false."""
+        conditions = {node.args[1:] for node in ready}
         if outputs or len(conditions) != 1 or conditions == {()}:
             return I1(1)
         ((condition,),) = conditions
@@ -157,5 +163,5 @@ class Row:
         return self.uniform[root][0]
 
 
-def _literal(node: Node) -> bool:
+def _is_literal(node: Node) -> bool:
     return node.op in ("constant", "integer")

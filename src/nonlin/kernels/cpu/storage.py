@@ -1,4 +1,4 @@
-"""Moving vectors between memory, in any dtype and with any step, and float32 registers."""
+"""Loading and storing float32 vectors, for memory of any dtype and stride."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,17 +35,17 @@ def widen(builder: Builder, stored: Value) -> Value:
 
 
 class Rounding(NamedTuple):
-    """The cases that a conversion to bfloat16 has to spend instructions on."""
+    """The special cases that a conversion to bfloat16 must handle. Each costs instructions."""
 
     ties_to_even: bool = True
-    # A NaN with low bits set could carry into the sign. One from a bfloat16 has none set.
+    # A NaN with low bits set could carry into the sign. A NaN from a bfloat16 has none set.
     any_nan: bool = True
 
 
-CAREFUL = Rounding()
+EXACT = Rounding()
 
 
-def narrow(builder: Builder, value: Value, element: ir.Type, rounding: Rounding = CAREFUL) -> Value:
+def narrow(builder: Builder, value: Value, element: ir.Type, rounding: Rounding = EXACT) -> Value:
     """Round to the nearest number of another type."""
     if element != I16:
         convert = builder.fpext if element == F64 else builder.fptrunc
@@ -74,7 +74,7 @@ def _rounded_bits(builder: Builder, value: Value, rounding: Rounding) -> Value:
 
 @dataclass(frozen=True)
 class Stream:
-    """An operand's elements along a row, `step` apart. The step is an int if it is known."""
+    """An operand's elements along a row, `step` apart. `step` is an int if it is a constant."""
 
     pointer: Value
     element: ir.Type
@@ -85,10 +85,10 @@ class Stream:
         if self.step == 1:
             stored = builder.read(start, 0, self.element, lanes)
         elif self.step == 2 and lanes > 1:
-            # The second vector starts one early, so that it ends on the last element wanted.
+            # The second vector starts one early, so that it ends on the last element needed.
             first, second = (builder.read(start, at, self.element, lanes) for at in (0, lanes - 1))
-            wanted = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
-            stored = builder.pick(wanted, first, second)
+            order = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
+            stored = builder.shuffle(order, first, second)
         else:
             stored = ir.VectorType(self.element, lanes)(None)
             for lane in range(lanes):
@@ -97,7 +97,7 @@ class Stream:
         return widen(builder, stored)
 
     def store(
-        self, builder: Builder, column: Value, value: Value, rounding: Rounding = CAREFUL
+        self, builder: Builder, column: Value, value: Value, rounding: Rounding = EXACT
     ) -> None:
         start = builder.offset(self.pointer, builder.times(column, self.step), self.element)
         stored = narrow(builder, value, self.element, rounding)
@@ -110,7 +110,7 @@ class Stream:
 
     @property
     def has_pairs(self) -> bool:
-        """Whether each 32-bit word holds two neighbours, which shifts part and join."""
+        """Whether each 32-bit word holds two adjacent bfloat16s, which shifts split and join."""
         return self.element == I16 and self.step == 1
 
     def load_pairs(self, builder: Builder, column: Value, lanes: int) -> list[Value]:
@@ -127,11 +127,11 @@ class Stream:
         low, high = (_rounded_bits(builder, half, rounding) for half in (even, odd))
         low = builder.lshr(low, filled(I32, lanes, 16))
         halves = (builder.bitcast(each, ir.VectorType(I16, 2 * lanes)) for each in (low, high))
-        wanted = [lane + lane % 2 * 2 * lanes for lane in range(2 * lanes)]
-        builder.write(builder.pick(wanted, *halves), self.pointer, column)
+        order = [lane + lane % 2 * 2 * lanes for lane in range(2 * lanes)]
+        builder.write(builder.shuffle(order, *halves), self.pointer, column)
 
     def prefetch(self, builder: Builder, column: Value, count: int) -> None:
-        """Ask for the cache lines of `count` columns."""
+        """Prefetch the cache lines of `count` columns."""
         if self.step != 1:
             return
         for ahead in range(0, count, _CACHE_LINE // size_of(self.element)):

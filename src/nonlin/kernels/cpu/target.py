@@ -15,7 +15,7 @@ class Target:
     triple: str
     cpu: str
     features: str
-    # The float32 numbers in one register.
+    # The number of float32 elements in a vector register.
     lanes: int
 
     @property
@@ -24,15 +24,15 @@ class Target:
 
     @property
     def is_amd(self) -> bool:
-        """No other maker has SSE4a, so this holds for processors that LLVM does not know, too."""
+        """Only AMD has SSE4a, so this also detects processors that LLVM does not know."""
         return "+sse4a" in self.features
 
 
 @functools.cache
 def host() -> Target | None:
-    """This machine, or None if it lacks the instructions of a kernel, or may not load one.
+    """This machine, or None if it lacks the required instructions or cannot load kernels.
 
-    The vectors are no wider than torch's, so ATEN_CPU_CAPABILITY=avx2 holds for both.
+    Vectors are no wider than torch's, so ATEN_CPU_CAPABILITY=avx2 applies to nonlin too.
     """
     import llvmlite.binding as llvm
 

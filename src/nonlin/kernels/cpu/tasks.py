@@ -1,7 +1,7 @@
-"""The frame of every CPU kernel: an entry that shares numbered tasks among torch's threads.
+"""The entry point of every CPU kernel, which distributes numbered tasks over torch's threads.
 
-A kernel's one argument is a block of 64-bit words. The first two are the number of tasks and the
-fewest that a thread should take, which is 0 to stay on the calling thread.
+A kernel's only argument is a block of 64-bit words. The first is the number of tasks. The second is
+the grain size: the fewest tasks for one thread, or 0 to stay on the calling thread.
 """
 
 import itertools
@@ -20,7 +20,7 @@ _FLUSH_BIT_ARM = 1 << 24  # FZ, in FPCR.
 
 @dataclass
 class Worker:
-    """A function under construction that does the tasks from `first` up to `stop`."""
+    """A function being built that runs the tasks from `first` up to `stop`."""
 
     builder: Builder
     first: Value
@@ -39,7 +39,7 @@ class Worker:
 
 @contextmanager
 def worker(module: ir.Module, target: Target, flushes: bool) -> Iterator[Worker]:
-    """Build the module's `work` in the `with` block, and get its `entry` around that."""
+    """Build the module's `work` function in the `with` block. `entry` is added afterwards."""
     builder = Builder(module, "unflushed_work" if flushes else "work", [I64, I64, POINTER])
     yield Worker(builder, *builder.function.args)
     builder.ret_void()
@@ -59,7 +59,7 @@ def _entry(module: ir.Module, work: ir.Function) -> None:
 
 
 def _flushing(module: ir.Module, target: Target, work: ir.Function) -> ir.Function:
-    """`work`, with subnormal numbers read and written as zero on its thread while it runs."""
+    """Wrap `work` so that its thread flushes subnormals to zero while it runs."""
     builder = Builder(module, "work", [I64, I64, POINTER])
     if target.is_x86:
         memory = builder.stack(4)

@@ -1,8 +1,7 @@
-"""Where a block's elements lie: the kernel's arguments, and its indices, masks and pointers.
+"""A kernel's integer arguments, and the indices, masks and pointers of a block's elements.
 
-Every index but the lane within a block is 64 bits wide. Sizes and strides are passed in
-multiples of the block's unit and multiplied out in the kernel, which is how Triton learns that
-accesses are aligned.
+Every index except the lane within a block has 64 bits. Sizes and strides are passed divided by the
+block's `unit` and multiplied again in the kernel, so that Triton knows that accesses are aligned.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from nonlin.kernels.layout import Layout, Tiling, Variant
 
 
 def geometry(variant: Variant, block: BlockShape, layout: Layout, tiling: Tiling) -> dict[str, int]:
-    """The kernel's integer arguments, which follow its operands. Their names never vary."""
+    """The kernel's integer arguments, after its operands. One kernel always has the same names."""
     numbers = {"column_units": layout.columns // block.unit}
     if not block.is_flat:
         column_tiles = tiling.counts(layout)[1]
@@ -79,7 +78,7 @@ class Addressing:
             self.text.add(f"index0 = {rest}")
 
     def blocks_of_columns(self) -> Iterator[int]:
-        """The number of each piece of the tile, or 0 for the body of a loop along it."""
+        """Yield the index of each piece of the tile, or 0 once for the body of a loop over them."""
         pieces, columns = self.block.pieces, self.block.columns
         if not pieces:
             with self.text.under(f"for left in range(0, columns, {columns})"):
@@ -106,7 +105,7 @@ class Addressing:
         return f"({'' if self.block.is_flat else 'row * columns + '}left + lane).to(tl.int32)"
 
     def pointer(self, index: int) -> str:
-        """To an operand's elements in the block, or to one for each row if its step is 0."""
+        """Pointers to an operand's elements in the block, or one for each row if its step is 0."""
         access = self.accesses[index]
         if access.sums == "columns":
             return f"operand{index} + row_tile * columns + left + lane"
@@ -121,14 +120,14 @@ class Addressing:
         return " + ".join([f"operand{index}", *terms])
 
     def masked(self, statements: Sequence[str]) -> None:
-        """Write loads or stores, each of which has a field for its mask."""
+        """Write loads or stores, each of which has a `{mask}` placeholder."""
         if not statements:
             return
         guarded = [each.format(mask=self.mask) for each in statements]
         if not self.block.is_flat or self.block.unit > 1:
             self.text.add(*guarded)
             return
-        # A mask that may end anywhere forbids wide accesses, so only the last block has one.
+        # A mask that may end anywhere prevents vectorised access, so only the last block has one.
         with self.text.under(f"if width == {self.block.columns}"):
             self.text.add(*[each.format(mask=None) for each in statements])
         with self.text.under("else"):

@@ -29,7 +29,7 @@ def serves(device: torch.device) -> bool:
         _check_triton()
         _try_a_kernel(device)
     except torch.OutOfMemoryError:
-        raise  # It says nothing of Triton, and must not be remembered.
+        raise  # This is not Triton's failure, so the result must not be cached.
     except Exception as error:  # Triton needs a C compiler, Python's headers and a cache to write.
         warnings.warn(
             f"nonlin uses torch's own operations on {device}, because Triton cannot run a kernel "
@@ -51,7 +51,7 @@ def _check_triton() -> None:
 
 
 def _try_a_kernel(device: torch.device) -> None:
-    """Compile and launch one. Its result is not read, since that would wait for the device."""
+    """Compile and launch a small kernel. Its result is not read, since that would synchronise."""
     access, layout = Access(torch.float32, 1), Layout((1,), ((1,), (1,)))
     variant = Variant(torch.float32, (access,), (access,), outer_axes=0)
     tiling = tile(layout, whole_rows=False, sums_columns=False)

@@ -25,7 +25,7 @@ def allocator(
 def bind(
     formula: Formula, variant: Variant, layout: Layout, tiling: Tiling, device: torch.device
 ) -> Kernel:
-    """If Triton fails to compile or launch the kernel, torch's operations take its place."""
+    """The kernel for this layout. If Triton fails to compile or launch it, torch takes over."""
     launch = launcher(formula, variant, layout, tiling, device)
     is_number = [each.dtype is None for each in (*variant.inputs, *variant.outputs)]
 
@@ -37,7 +37,7 @@ def bind(
         except Exception as error:
             if launch is in_torch or isinstance(error, torch.OutOfMemoryError):
                 raise
-            in_torch(operands)  # A fault of the device itself is raised here, in torch's words.
+            in_torch(operands)  # If the device itself has failed, torch raises its own error here.
             fallback.warn_once(device, error)
             launch = in_torch
 

@@ -1,6 +1,6 @@
-"""A kernel's work in torch's operations, for one that Triton fails to compile or launch.
+"""Running a kernel's work as torch operations, if Triton fails to compile or launch it.
 
-It takes the kernel's own operands, so nothing around the launch has to know, in either pass.
+It takes the same operands as the kernel, so forward and backward need no other change.
 """
 
 import math
@@ -50,7 +50,7 @@ def warn_once(device: torch.device, error: Exception) -> None:
 def run(
     formula: Formula, variant: Variant, layout: Layout, tiling: Tiling, operands: Sequence[Any]
 ) -> None:
-    # Through `data`, as for a kernel, autograd records nothing and no version changes.
+    # With `.data`, as with a kernel, autograd records nothing and no version counter changes.
     known = {
         node: value if type(value) is float else value.data.as_strided(layout.sizes, strides)
         for node, value, strides in zip(formula.variables, operands, layout.strides, strict=False)
@@ -89,7 +89,7 @@ def run(
 
 
 def _noise(node: Node, known: dict[Node, Any]) -> Tensor:
-    """The kernels' own random numbers, since the other pass may have run as a kernel."""
+    """The same random numbers as a kernel's, since forward or backward may have run as a kernel."""
     like = known[node.args[0]]
     found = {seed: known[seed][(0,) * like.ndim] for seed in node.args}
     found[Node("position")] = torch.arange(like.numel(), device=like.device).int().view(like.shape)

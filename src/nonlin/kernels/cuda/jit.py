@@ -1,4 +1,4 @@
-"""Handing source to Triton, and launching on a tensor's device and its current stream."""
+"""Compiling source with Triton, and launching on a tensor's device and its current stream."""
 
 import itertools
 import linecache
@@ -36,14 +36,14 @@ def load(source: str, integers: Sequence[str]) -> Any:
 def launcher(
     function: Any, tiles: int, warps: int, integers: Sequence[int], device: torch.device
 ) -> Callable[[Sequence[Any]], None]:
-    """A function of the operands, whose dtypes must be the same at each call.
+    """A function that launches the kernel. Its operands must have the same dtypes at each call.
 
-    Triton's own dispatch costs more than a small kernel takes. For NVIDIA it can choose another
-    kernel only by the pointers' alignment, so its choice for each is remembered. For ROCm it
-    looks at the size of each storage too, and is always asked.
+    Triton's own dispatch takes longer than a small kernel. On NVIDIA its choice of kernel depends
+    only on the pointers' alignment, so it is cached for each alignment. On ROCm it also depends on
+    the size of each storage, so Triton always dispatches.
     """
     grid, index = (tiles, 1, 1), device.index
-    repeats = torch.version.hip is None
+    can_cache = torch.version.hip is None
     chosen: dict[tuple[bool, ...], tuple[Any, Callable[..., None]]] = {}
 
     def launch(operands: Sequence[Any]) -> None:
@@ -53,7 +53,7 @@ def launcher(
             run(*operands, *integers)
         else:
             compiled = function[grid](*operands, *integers, num_warps=warps, **_OPTIONS)
-            if repeats:
+            if can_cache:
                 chosen[aligned] = compiled, compiled[grid]
         if torch.cuda.is_current_stream_capturing():
             _captured.add(compiled)

@@ -1,6 +1,6 @@
-"""A formula's whole kernel, as the source of one Triton function.
+"""Generating a formula's kernel as the source of one Triton function.
 
-Only numbers and names made here enter the source, never text from a user.
+The source contains only numbers and generated names, never text from a user.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,13 +10,13 @@ from nonlin.formula import Formula
 from nonlin.formula.graph import REDUCTIONS, Node, rebuild, walk
 from nonlin.kernels.cuda.addressing import Addressing
 from nonlin.kernels.cuda.blocks import BlockShape
-from nonlin.kernels.cuda.operations import adapted, expression, filled
+from nonlin.kernels.cuda.operations import expand_rounding, expression, filled
 from nonlin.kernels.cuda.text import Text
 from nonlin.kernels.layout import Variant
 from nonlin.kernels.lowering import lower
 
-# For each reduction: its neutral element, its step, and its function. Triton's maximum passes
-# over NaN, as row_max must.
+# For each reduction: its identity, its step, and its function. Triton's maximum ignores NaN, as
+# row_max must.
 _REDUCTIONS = {
     "row_sum": ("0.0", "{} + {}", "tl.sum"),
     "row_max": ("float('-inf')", "tl.maximum({}, {})", "tl.max"),
@@ -40,27 +40,27 @@ class _Body:
         self.places = Addressing(self.text, variant, block)
         self.inputs = {node: index for index, node in enumerate(program.variables)}
         self.names: dict[Node, str] = {}
-        # The outputs, by what is summed of them and then by their index among the operands.
+        # The outputs, keyed by `Access.sums` and then by their index among the operands.
         self.outputs: dict[str | None, dict[int, Node]] = {None: {}, "rows": {}, "columns": {}}
-        nodes = rebuild(program.outputs, adapted)
+        nodes = rebuild(program.outputs, expand_rounding)
         for index, (node, access) in enumerate(zip(nodes, variant.outputs, strict=True)):
             summed = Node("row_sum", node) if access.sums == "rows" else node
             self.outputs[access.sums][len(self.inputs) + index] = summed
 
     def write(self) -> Text:
-        """A sweep for each level of reductions, and one to write."""
+        """Write one sweep along the row for each level of reductions, and one for the outputs."""
         text, places, summed = self.text, self.places, self.outputs["columns"]
         along = [*self.outputs[None].values(), *summed.values()]
         roots = [*along, *self.outputs["rows"].values()]
         places.find_tile()
-        # Column sums stay in registers until the tile ends. Those of a loop grow in memory.
+        # Column sums stay in registers until the tile ends. In a loop they accumulate in memory.
         totals = [{i: self._new_total("row_sum") for i in summed} for _ in range(self.block.pieces)]
         with places.each_block_of_rows(is_stacked=bool(summed)):
             if self.block.pieces == 1:
                 self._load(roots)
-            while pending := self._unknown_reductions(roots):
-                due = [each for each in pending if not self._unknown_reductions(each.args)]
-                self._reduce([each for each in due if each.args[1:] == due[0].args[1:]])
+            while pending := self._pending_reductions(roots):
+                ready = [each for each in pending if not self._pending_reductions(each.args)]
+                self._reduce([each for each in ready if each.args[1:] == ready[0].args[1:]])
             for piece in self._sweep():
                 self._compute(along)
                 self._store_elements()
@@ -83,25 +83,25 @@ class _Body:
         else:  # Columns beyond the edge are never stored, so they may hold anything.
             text.add(f"{total} += {f'tl.where(has_row, {term}, 0.0)' if places.is_tall else term}")
 
-    def _unknown_reductions(self, roots: Iterable[Node]) -> list[Node]:
-        return [node for node in self._unknown(roots) if node.op in REDUCTIONS]
+    def _pending_reductions(self, roots: Iterable[Node]) -> list[Node]:
+        return [node for node in self._pending(roots) if node.op in REDUCTIONS]
 
-    def _unknown(self, roots: Iterable[Node]) -> list[Node]:
+    def _pending(self, roots: Iterable[Node]) -> list[Node]:
         return [n for n in walk(roots, stop=self.names.__contains__) if n not in self.names]
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        """What is computed inside is not known afterwards."""
+        """Values that are computed inside cannot be reused after it."""
         outside = dict(self.names)
         yield
         self.names = outside
 
     def _sweep(self) -> Iterator[int]:
-        """Each block of the tile's columns. A row of one block is read once, for all sweeps."""
+        """Yield each block of the tile's columns. A one-block row is loaded once for all sweeps."""
         if self.block.pieces == 1:
             yield 0
             return
-        # Triton would merge loads across anything less. It also orders the sums in memory.
+        # Only a barrier stops Triton from merging loads. It also orders the sums in memory.
         self.text.add("tl.debug_barrier()")
         for piece in self.places.blocks_of_columns():
             with self._scope():
@@ -113,23 +113,23 @@ class _Body:
         with self._scope(), self.text.under(heading):
             yield
 
-    def _reduce(self, due: Sequence[Node]) -> None:
-        """They have the same condition, if any, and are skipped where no row meets it."""
-        if condition := due[0].args[1:]:
+    def _reduce(self, ready: Sequence[Node]) -> None:
+        """Write reductions that share a condition, if any. They are skipped if no row meets it."""
+        if condition := ready[0].args[1:]:
             self._compute(condition)
             zeros = f"tl.full(({self.block.rows}, 1), 0.0, tl.float32)"
-            results = [self.text.named(zeros) for _ in due]
+            results = [self.text.named(zeros) for _ in ready]
             with self._if_any(self.names[condition[0]]):
-                self.text.add(*map("{} = {}".format, results, self._reduced(due)))
+                self.text.add(*map("{} = {}".format, results, self._reduced(ready)))
         else:
-            results = self._reduced(due)
-        self.names.update(zip(due, results, strict=True))
+            results = self._reduced(ready)
+        self.names.update(zip(ready, results, strict=True))
 
-    def _reduced(self, due: Sequence[Node]) -> list[str]:
-        totals = {node: self._new_total(node.op) for node in due if not self.block.pieces}
+    def _reduced(self, ready: Sequence[Node]) -> list[str]:
+        totals = {node: self._new_total(node.op) for node in ready if not self.block.pieces}
         for _ in self._sweep():
-            self._compute([node.args[0] for node in due])
-            for node in due:
+            self._compute([node.args[0] for node in ready])
+            for node in ready:
                 neutral, step, _function = _REDUCTIONS[node.op]
                 term = f"tl.where({self.places.mask}, {self.names[node.args[0]]}, {neutral})"
                 if node in totals:
@@ -147,7 +147,7 @@ class _Body:
 
     def _compute(self, roots: Sequence[Node]) -> None:
         self._load(roots)
-        for node in self._unknown(roots):
+        for node in self._pending(roots):
             args = [self.names[arg] for arg in node.args]
             if node.op == "library_where":
                 self.names[node] = self._from_library_where(node.value, *args)
@@ -157,17 +157,17 @@ class _Body:
                 self.names[node] = self.text.named(expression(node, args, self.variant.dtype))
 
     def _from_library_where(self, function: str, condition: str, u: str, usual: str) -> str:
-        """The condition is rare, so a block that nowhere meets it skips the library's function."""
+        """The condition is rare, so a block in which it never holds skips the library call."""
         result = self.text.named(usual)
         with self._if_any(condition):
             self.text.add(f"{result} = tl.where({condition}, tl.{function}({u}), {usual})")
         return result
 
     def _load(self, roots: Sequence[Node]) -> None:
-        """All loads come before any arithmetic, so that they wait for memory together."""
+        """All loads come before any arithmetic, so that their latencies overlap."""
         text, places = self.text, self.places
         loaded, statements = {}, []
-        for node in filter(self.inputs.__contains__, self._unknown(roots)):
+        for node in filter(self.inputs.__contains__, self._pending(roots)):
             index = self.inputs[node]
             access = self.variant.inputs[index]
             if access.dtype is None:

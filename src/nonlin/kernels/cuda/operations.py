@@ -1,7 +1,8 @@
-"""Each native operation as a Triton expression that rounds as IEEE 754 says.
+"""Each native operation as a Triton expression with IEEE 754 rounding.
 
 Triton's own `/` and `sqrt` are approximate, its `-x` is `0 - x`, and its `floor` flushes
-subnormal numbers. None of them is used. The one estimate is `rough_div`, which expansions ask for.
+subnormals, so none of them is used. Only `rough_div` is approximate, and expansions request it
+explicitly.
 """
 
 import math
@@ -74,8 +75,8 @@ def _constant(number: float) -> str:
     return _EXPRESSIONS["from_bits"].format(filled(pattern, "int32"))
 
 
-def adapted(node: Node) -> Node:
-    """A rule for `rebuild`, after which only what a kernel can express is left."""
+def expand_rounding(node: Node) -> Node:
+    """A rule for `rebuild` that writes `round` and `floor` with arithmetic."""
     if node.op not in ("round", "floor"):
         return node
     # Adding this number leaves no bits for a fraction.

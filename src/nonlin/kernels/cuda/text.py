@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Text:
-    """The body of a function. Each value has a new name, so that no loop carries it by accident."""
+    """A function body. Each value gets a new name, so that none is loop-carried by accident."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []

@@ -1,7 +1,7 @@
 """Dense float32 matrix products on the CPU, with any formula as their epilogue.
 
-`engines` says who computes a product. For the generated one, `blocking` cuts it into tasks and
-panels, `launch` calls it, and `kernel` builds its code.
+`engines` chooses the implementation. For the generated kernel, `blocking` splits the product into
+tasks and panels, `kernel` builds the code, and `launch` calls it.
 """
 
 from nonlin.kernels.matmul import engines

@@ -1,16 +1,17 @@
-"""How a product is cut: into a task for each thread, panels for the cache, tiles for registers."""
+"""Splitting a product into tasks for threads, panels for the cache and tiles for registers."""
 
 import functools
 from typing import NamedTuple
 
 TILE_ROWS = 6
-# The numbers in a cache line.
+# The float32 elements in a cache line.
 LINE = 16
-# The terms that are summed in a register before they join the total, as many as in MKL. Every cut
-# along the sum is at a multiple of it, so neither blocking nor threads change a bit.
+# The number of terms that are summed in a register before they are added to the total, as in MKL.
+# The inner dimension is split only at multiples of it, so blocking and threads do not change the
+# result.
 RUN = 192
 
-# A panel takes a little over half of the smallest second-level cache that comes with such vectors.
+# A panel takes a little over half of the smallest L2 cache of processors with this vector width.
 _PANEL_BY_LANES = {8: 96 * 768, 16: 192 * 768}
 _DEPTH, _PACKED_DEPTH, _PACKED_ROWS = 4 * RUN, 2 * RUN, 172 * TILE_ROWS
 # Packing a column of `b` takes as long as multiplying it with this many rows, for each lane.
@@ -21,7 +22,7 @@ class Blocking(NamedTuple):
     tasks: int
     task_rows: int
     task_columns: int
-    # The rows that pass over a panel before the next is packed.
+    # The rows of `a` that are multiplied with a panel before the next panel is packed.
     block_rows: int
     panel_columns: int
     panel_depth: int
@@ -33,7 +34,7 @@ def tile_columns(lanes: int) -> int:
 
 
 def column_unit(lanes: int) -> int:
-    """Panels are as wide as a whole number of tiles, and of the rounds of an epilogue."""
+    """A panel's width is a multiple of this, which fits both tiles and an epilogue's loop."""
     return 4 * lanes
 
 
@@ -41,7 +42,7 @@ def column_unit(lanes: int) -> int:
 def blocking(
     rows: int, columns: int, depth: int, packs_a: bool, lanes: int, threads: int
 ) -> Blocking:
-    """Of all the grids of tasks, the one whose largest task takes the least time."""
+    """Choose the grid of tasks whose largest task has the lowest estimated time."""
     unit = column_unit(lanes)
     panel_depth = even_parts(depth, _PACKED_DEPTH if packs_a else _DEPTH, RUN)
     widest = _PANEL_BY_LANES[lanes] // panel_depth // unit * unit
@@ -64,7 +65,7 @@ def blocking(
 
 
 def even_parts(total: int, most: int, unit: int) -> int:
-    """The size, a multiple of `unit`, that cuts `total` into the fewest parts of about `most`."""
+    """The size, a multiple of `unit`, that splits `total` evenly into parts up to about `most`."""
     return _round_up(-(-total // -(-total // most)), unit)
 
 

@@ -1,7 +1,7 @@
-"""Who computes a product: the generated kernel, the oneDNN in torch, or torch's own BLAS.
+"""Choosing the engine of a product: the generated kernel, torch's oneDNN, or torch's BLAS.
 
-That follows from the processor, the threads and the sizes. A timing would let two runs take
-different paths and round differently. docs/products.md has the measurements.
+The choice depends only on the processor, the threads and the sizes. If it used a timing, two runs
+could take different paths and round differently. docs/products.md has the measurements.
 """
 
 import ctypes
@@ -16,29 +16,29 @@ from nonlin.kernels.cpu.memory import address_to_read
 
 type Engine = Literal["generated", "onednn"]
 
-# With a shorter side, or fewer multiply-adds, packing and Python take all that is gained.
+# With a shorter side or fewer multiply-adds, packing and Python overhead cancel the gain.
 SHORTEST_SIDE, LEAST_WORK = 16, 2**25
-# The generated product has not been timed on more.
-_MOST_THREADS = 2
+# The generated kernel has not been timed on more threads.
+_MAX_THREADS = 2
 
 
 def engine_for(rows: int, depth: int, columns: int) -> Engine | None:
-    """None leaves it to torch."""
+    """The engine for a product of these sizes, or None for torch's own matmul."""
     processor, threads = binding.host(), torch.get_num_threads()
     is_large = min(rows, depth, columns) >= SHORTEST_SIDE and rows * depth * columns >= LEAST_WORK
     if not (is_large and processor and processor.is_amd) or _may_round_to_bfloat16():
         return None
     if "+avx512f" not in processor.features:
-        # On one thread, MKL is as quick.
-        return "generated" if 1 < threads <= _MOST_THREADS else None
-    # On AMD's processors, MKL does without AVX-512.
-    if threads <= _MOST_THREADS:
+        # On one thread, MKL is just as fast.
+        return "generated" if 1 < threads <= _MAX_THREADS else None
+    # MKL does not use AVX-512 on AMD processors.
+    if threads <= _MAX_THREADS:
         return "generated"
     return "onednn" if processor.lanes == 16 and _has_onednn() else None
 
 
 def _may_round_to_bfloat16() -> bool:
-    """As it may after `torch.set_float32_matmul_precision("medium")`, which is quicker still."""
+    """True after `torch.set_float32_matmul_precision("medium")`, which makes torch faster."""
     return torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]
 
 
@@ -58,7 +58,7 @@ def with_onednn(out: Tensor, addend: Tensor | None, a: Tensor, b: Tensor) -> Non
 
 
 def _dense(matrix: Tensor) -> Tensor:
-    """oneDNN is very slow on a matrix with gaps, and would copy one that is copy-on-write."""
+    """oneDNN is very slow on a non-contiguous matrix, and would copy a copy-on-write one."""
     if not (matrix.is_contiguous() or matrix.T.is_contiguous()):
         return matrix.detach().clone()
     memory = (ctypes.c_float * matrix.numel()).from_address(address_to_read(matrix))

@@ -1,7 +1,7 @@
-"""The kernel of a dense product: out = addend + a @ b, and then an epilogue on each finished part.
+"""The kernel of a dense product: out = addend + a @ b, then an epilogue on each finished part.
 
-A task is a rectangle of `out`. It packs a panel of `b`, which stays in the second-level cache, and
-passes the rows of `a` over it, a few at a time. A tile of their sums stays in registers.
+A task is a rectangle of `out`. It packs a panel of `b`, which stays in the L2 cache, and multiplies
+it with a few rows of `a` at a time. A tile of the sums stays in registers.
 """
 
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def product(work: Worker, lanes: int, **variant: bool) -> None:
 
 
 class _Product:
-    """The arguments, in the order of `launch`, and where the loops have come to."""
+    """The arguments, in the order in which `launch` packs them, and the state of the loops."""
 
     def __init__(
         self, work: Worker, lanes: int, packs_a: bool, a_transposed: bool, b_transposed: bool
@@ -47,23 +47,24 @@ class _Product:
         strides = [number() for _ in range(5)]
         scratch, self.out, self.a, self.b, self.addend = (Grid(number(POINTER), s) for s in strides)
         self.epilogue, self.epilogue_block = number(_WORK), number(POINTER)
-        # How many matrices the epilogue touches beside `out`, and then each one's grid.
+        # The number of other matrices that the epilogue accesses, then each one's address and
+        # stride.
         self.others, self.other_grids = number(), work.next_address()
         self.panel = scratch.at(b, work.first)
         self.packed_a = b.offset(self.panel, b.mul(self.panel_columns, self.panel_depth), F32)
-        # A tile's total between runs, and at an edge of `out`.
+        # Holds a tile's total between runs of `RUN` terms, and a partial tile at an edge of `out`.
         self.spare = Grid(b.stack(4 * TILE_ROWS * self.width), self.width)
         self.zeros = Grid(b.stack(4 * self.width), 0)
         panels.clear(b, self.zeros.pointer, self.width)
 
     def emit(self) -> None:
         b = self.builder
-        across = b.parts(self.columns, self.task_columns)
+        across = b.ceil_div(self.columns, self.task_columns)
         with b.loop(self.work.first, self.work.stop) as task:
             top = b.mul(b.udiv(task.index, across), self.task_rows)
             left = b.mul(b.urem(task.index, across), self.task_columns)
-            bottom = b.least(b.add(top, self.task_rows), self.rows)
-            right = b.least(b.add(left, self.task_columns), self.columns)
+            bottom = b.minimum(b.add(top, self.task_rows), self.rows)
+            right = b.minimum(b.add(left, self.task_columns), self.columns)
             with (
                 self._spans(top, bottom, self.block_rows) as self.block,
                 self._spans(0, self.depth, self.panel_depth) as self.terms,
@@ -78,7 +79,7 @@ class _Product:
     def _spans(self, start: Value, stop: Value, size: Value) -> Iterator[Span]:
         b = self.builder
         with b.loop(start, stop, size) as loop:
-            yield Span(loop.index, b.least(b.sub(word(stop), loop.index), size))
+            yield Span(loop.index, b.minimum(b.sub(word(stop), loop.index), size))
 
     def _strip(self, column: Value) -> Grid:
         """The panel's part for one tile, from this column of the panel on."""
@@ -86,12 +87,8 @@ class _Product:
         return Grid(b.offset(self.panel, b.mul(column, self.terms.count), F32), self.width)
 
     def _pack_panel(self) -> None:
-        b, width, (k, depth), (left, breadth) = (
-            self.builder,
-            self.width,
-            self.terms,
-            self.panel_span,
-        )
+        b, width = self.builder, self.width
+        (k, depth), (left, breadth) = self.terms, self.panel_span
         whole = b.and_(breadth, I64(-width))
         with b.if_then(b.less(whole, breadth), likely=False):
             panels.clear(b, self._strip(whole).pointer, b.times(depth, width))
@@ -107,7 +104,7 @@ class _Product:
             panels.copy(b, source, strip, rows.count, columns.count, self.lanes)
 
     def _rows_of_a(self, row: Value) -> Grid:
-        """From this row of the block on. If `a` is transposed, so is each tile's part of it."""
+        """The block of `a` from this row on. If `a` is transposed, so is each tile's part of it."""
         b, (k, depth) = self.builder, self.terms
         if self.a_transposed:
             return Grid(b.offset(self.packed_a, b.times(row, depth), F32), TILE_ROWS)
@@ -133,12 +130,15 @@ class _Product:
 
     def _pass_over_panel(self) -> None:
         b, (k, depth), (left, breadth) = self.builder, self.terms, self.panel_span
-        addend = _either(b, b.less(k, 1), self.addend, self.out)
+        addend = _select_grid(b, b.less(k, 1), self.addend, self.out)
         has_addend = b.less(0, b.ptrtoint(addend.pointer, I64))
         is_last = b.icmp_signed("==", b.add(k, depth), self.depth)
         has_epilogue = b.and_(is_last, b.less(0, b.ptrtoint(self.epilogue_block, I64)))
         other_words = b.select(is_last, b.times(self.others, 2), I64(0))
-        across, panel = b.parts(self.columns, self.panel_columns), b.udiv(left, self.panel_columns)
+        across, panel = (
+            b.ceil_div(self.columns, self.panel_columns),
+            b.udiv(left, self.panel_columns),
+        )
         with self._spans(0, self.block.count, TILE_ROWS) as rows:
             row = b.add(self.block.start, rows.start)
             with self._spans(0, breadth, self.width) as columns:
@@ -148,7 +148,7 @@ class _Product:
                     words = b.offset(self.other_grids, each.index, I64)
                     other = Grid(b.read(words, 0, POINTER), b.read(words, 1, I64))
                     self._prefetch(other.part(b, *corner), TILE_ROWS, level=2)
-                start = _either(b, has_addend, addend.part(b, *corner), self.zeros)
+                start = _select_grid(b, has_addend, addend.part(b, *corner), self.zeros)
                 self._tile(rows, columns, start, self.out.part(b, *corner))
             with b.if_then(has_epilogue):
                 task = b.add(b.mul(b.udiv(row, I64(TILE_ROWS)), across), panel)
@@ -165,7 +165,7 @@ class _Product:
         with b.if_then(is_edge, likely=False):
             panels.clear(b, spare.pointer, TILE_ROWS * self.width)
             panels.copy(b, addend, spare, rows.count, columns.count, lanes)
-        first, last = (_either(b, is_edge, spare, each) for each in (addend, out))
+        first, last = (_select_grid(b, is_edge, spare, each) for each in (addend, out))
         factors, ahead = self._factors(rows, b.udiv(columns.start, I64(self.width)))
         strip = self._strip(columns.start)
         places = [(row, at) for row in range(TILE_ROWS) for at in range(0, self.width, lanes)]
@@ -179,8 +179,8 @@ class _Product:
                     loop.carried = self._add_term(factors, strip, k, loop.carried)
             with b.loop(whole, stop, 1, loop.carried) as rest:
                 rest.carried = self._add_term(factors, strip, rest.index, rest.carried)
-            source = _either(b, b.less(start, 1), first, spare)
-            target = _either(b, b.less(stop, depth), spare, last)
+            source = _select_grid(b, b.less(start, 1), first, spare)
+            target = _select_grid(b, b.less(stop, depth), spare, last)
             for place, run in zip(places, rest.carried, strict=True):
                 total = b.fadd(b.read(source.at(b, *place), 0, F32, lanes), run)
                 b.write(total, target.at(b, *place))
@@ -188,7 +188,7 @@ class _Product:
             panels.copy(b, spare, out, rows.count, columns.count, lanes)
 
     def _factors(self, rows: Span, strip: Value) -> tuple[list[Value], list[Value]]:
-        """Where each of a tile's rows of `a` starts, and this strip's share of the next rows.
+        """The addresses of a tile's rows of `a`, and of the next rows that this strip prefetches.
 
         At an edge the last row is repeated.
         """
@@ -197,13 +197,11 @@ class _Product:
             following = Grid(part.at(b, self.terms.count), self.terms.count)
         else:
             following = part.part(b, TILE_ROWS)
-        last, by_row = (
-            b.sub(rows.count, I64(1)),
-            Grid(part.pointer, 1) if self.a_transposed else part,
-        )
-        factors = [by_row.at(b, b.least(row, last)) for row in range(TILE_ROWS)]
+        last = b.sub(rows.count, I64(1))
+        by_row = Grid(part.pointer, 1) if self.a_transposed else part
+        factors = [by_row.at(b, b.minimum(row, last)) for row in range(TILE_ROWS)]
         share = 2 if self.width > 16 else 1  # A panel has three wide strips, or six narrow ones.
-        first = b.least(b.times(strip, share), TILE_ROWS - share)
+        first = b.minimum(b.times(strip, share), TILE_ROWS - share)
         return factors, [following.at(b, b.add(first, I64(row))) for row in range(share)]
 
     def _add_term(
@@ -212,12 +210,12 @@ class _Product:
         b, lanes = self.builder, self.lanes
         vectors = [b.read(strip.at(b, k), at, F32, lanes) for at in range(0, self.width, lanes)]
         index, old = b.times(k, TILE_ROWS if self.a_transposed else 1), iter(sums)
-        numbers = (b.spread(b.read(each, index, F32), lanes) for each in factors)
+        numbers = (b.splat(b.read(each, index, F32), lanes) for each in factors)
         return [
             b.intrinsic("fma", number, each, next(old)) for number in numbers for each in vectors
         ]
 
 
-def _either(b: Builder, condition: Value, first: Grid, second: Grid) -> Grid:
+def _select_grid(b: Builder, condition: Value, first: Grid, second: Grid) -> Grid:
     strides = word(first.stride), word(second.stride)
     return Grid(b.select(condition, first.pointer, second.pointer), b.select(condition, *strides))

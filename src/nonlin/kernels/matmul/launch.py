@@ -14,17 +14,17 @@ from nonlin.kernels.cpu.calling import compiled, target
 from nonlin.kernels.cpu.memory import address_to_read
 from nonlin.kernels.cpu.target import Target
 from nonlin.kernels.launcher import cached, launch_into
-from nonlin.kernels.layout import Access, Layout, Strides, Tiling, Variant, broadcast_strides
+from nonlin.kernels.layout import Access, Layout, Strides, Tiling, Variant, operand_strides
 from nonlin.kernels.matmul import engines
 from nonlin.kernels.matmul.blocking import LINE, TILE_ROWS, blocking, column_unit
 from nonlin.kernels.operands import Numbers, Tensors, kinds_of, split
 
-# Rows that lie a multiple of this many numbers apart compete for the same sets of the cache.
+# Rows that are a multiple of this many elements apart compete for the same cache sets.
 _CACHE_PERIOD = 1024
 
 
 class Epilogue(NamedTuple):
-    """A formula of values that broadcast to the product, which may be a value and an output."""
+    """A formula of values that broadcast to the product. The product may be input and output."""
 
     formula: Formula
     values: Sequence[Any]
@@ -36,7 +36,7 @@ def addmm(
 ) -> None:
     """out = addend + a @ b, and then the epilogue. The addend is a row, or `out` itself.
 
-    The caller has found that kernels may touch the tensors. `out` has contiguous rows.
+    The caller must have checked that kernels may access the tensors. `out` has contiguous rows.
     """
     is_float32 = out.dtype is torch.float32 and out.is_cpu
     engine = engines.engine_for(a.shape[0], b.shape[0], b.shape[1]) if is_float32 else None
@@ -76,7 +76,7 @@ type _Kind = tuple[tuple[int, ...], Strides]
 def _plan(
     processor: Target, threads: int, out: _Kind, addend: _Kind | None, a: _Kind, b: _Kind
 ) -> tuple[Callable[[bytes], None], bytes, Callable[[], Tensor], int]:
-    """The kernel, its first words, what allocates its scratch, and the width of its panels."""
+    """The kernel, its fixed arguments, the allocator of its scratch, and its panel width."""
     (rows, depth), columns = a[0], b[0][1]
     is_addend = addend is None or addend == out or addend[0] == (columns,)
     if (out[0], b[0][0]) != ((rows, columns), depth) or out[1][1] != 1 or not is_addend:
@@ -84,26 +84,33 @@ def _plan(
     a_transposed, b_transposed = a[1][1] != 1, b[1][1] != 1
     packs_a = a_transposed or a[1][0] % _CACHE_PERIOD == 0
     cut = blocking(rows, columns, depth, packs_a, processor.lanes, threads)
-    room = cut.panel_columns * cut.panel_depth + packs_a * cut.block_rows * (cut.panel_depth + LINE)
-    strides = room, out[1][0], a[1][a_transposed], b[1][b_transposed], (addend == out) * out[1][0]
+    scratch_size = cut.panel_columns * cut.panel_depth + packs_a * cut.block_rows * (
+        cut.panel_depth + LINE
+    )
+    strides = (
+        scratch_size,
+        out[1][0],
+        a[1][a_transposed],
+        b[1][b_transposed],
+        (addend == out) * out[1][0],
+    )
     words = cut.tasks, cut.tasks > 1, rows, columns, depth, *cut[1:], *strides
     variant = {"packs_a": packs_a, "a_transposed": a_transposed, "b_transposed": b_transposed}
     return (
         compiled("kernels.matmul.kernel:product", processor, **variant),
         struct.pack(f"{len(words)}q", *words),
-        allocator((cut.tasks * room,), (1,), torch.float32, torch.device("cpu")),
+        allocator((cut.tasks * scratch_size,), (1,), torch.float32, torch.device("cpu")),
         cut.panel_columns,
     )
 
 
 def _bind(epilogue: Epilogue, out: Tensor, panel_columns: int) -> tuple[bytes, list[int]]:
-    """Its arguments, and the words that tell the product how to call it and what to prefetch."""
+    """The epilogue's packed arguments, and the product's arguments for calling and prefetching."""
     formula, values, outputs = epilogue
     operands = [*values, *outputs]
 
     def make() -> tuple[int, Callable[[Tensors, Numbers], bytes]]:
-        described = [((), ()) if type(v) is float else (v.shape, v.stride()) for v in operands]
-        strides = tuple([broadcast_strides(out.shape, *each) for each in described])
+        strides = tuple([operand_strides(out.shape, each) for each in operands])
         dtypes = [getattr(each, "dtype", None) for each in operands]
         accesses = tuple(map(Access.of, dtypes, strides))
         variant = Variant(out.dtype, accesses[: len(values)], accesses[len(values) :], 1)

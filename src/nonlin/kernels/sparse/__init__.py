@@ -1,7 +1,7 @@
-"""CPU kernels for a matrix of tokens by hidden units in which few entries matter.
+"""float32 CPU kernels for a sparse matrix of tokens by hidden units.
 
-`pattern` finds those entries, `products` multiplies with them, and `costs` says when that gains.
-The code that they run is built by `scanning` and `multiplying`. All is float32.
+`pattern` finds the active entries, `products` multiplies with them, and `costs` decides when that
+is faster than a dense product. `scanning` and `multiplying` generate the code.
 """
 
 from nonlin.kernels.sparse.costs import LEAST_WORK, greatest_density

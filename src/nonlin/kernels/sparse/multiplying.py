@@ -1,7 +1,7 @@
-"""The kernels of the three products.
+"""The kernels of the three sparse products.
 
-All have one shape. A panel of the weight stays in the cache and a token's features in registers,
-and each of the token's entries joins those to one row of the panel.
+All have the same structure. A panel of the weight stays in the cache, and a strip of one token's
+features in registers. Each active entry of the token combines that strip with one row of the panel.
 """
 
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from nonlin.kernels.cpu.builder import F32, I32, I64, POINTER, Value
 from nonlin.kernels.cpu.panels import Grid
 from nonlin.kernels.cpu.storage import Stream
 from nonlin.kernels.cpu.tasks import Worker
-from nonlin.kernels.sparse.products import panel_width
+from nonlin.kernels.sparse.blocking import panel_width
 
 _TOKENS_AHEAD = 2
 
 
 class _Product:
-    """The arguments of a product, and the panel and token that its loops have come to."""
+    """The arguments of a product, and the current panel and token of its loops."""
 
     def __init__(self, work: Worker, lanes: int, transposed: bool) -> None:
         self.work, self.lanes, self.transposed = work, lanes, transposed
@@ -34,31 +34,31 @@ class _Product:
         self.rows = Grid(rows, self.features)
         self.weight = Grid(weight, self.units if transposed else self.features)
         self.spare_row = b.stack(4 * self.width)
-        self.bands = b.parts(self.units, self.band)
-        self.strips = b.parts(self.features, I64(self.width))
+        self.bands = b.ceil_div(self.units, self.band)
+        self.strips = b.ceil_div(self.features, I64(self.width))
 
     def share(self, count: Value) -> list[Value]:
-        """The start and the end of this thread's part of `count` things."""
+        """The start and the end of this thread's part of `count` items."""
         ends = self.work.first, self.work.stop
         return [self.b.udiv(self.b.mul(count, end), self.tasks) for end in ends]
 
     @contextmanager
     def share_with_tokens(self, count: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """This thread's part of `count` things for each token: a thing, and a range of tokens."""
+        """Loop over this thread's part of `count` items × tokens. Yields an item and its tokens."""
         b = self.b
         first, stop = self.share(b.mul(count, self.tokens))
-        with b.loop(b.udiv(first, self.tokens), b.parts(stop, self.tokens)) as thing:
-            origin = b.mul(thing.index, self.tokens)
-            start = b.sub(first, b.least(first, origin))
-            yield thing.index, start, b.least(b.sub(stop, origin), self.tokens)
+        with b.loop(b.udiv(first, self.tokens), b.ceil_div(stop, self.tokens)) as item:
+            origin = b.mul(item.index, self.tokens)
+            start = b.sub(first, b.minimum(first, origin))
+            yield item.index, start, b.minimum(b.sub(stop, origin), self.tokens)
 
-    def turn_to(self, band: Value, strip: Value) -> None:
-        """Make the panel that of a band of units and a strip of features."""
+    def select_panel(self, band: Value, strip: Value) -> None:
+        """Make the panel of this band of units and strip of features the current one."""
         b = self.b
         self.segments = b.offset(self.starts, b.mul(band, self.tokens), I64)
         self.unit, self.feature = b.mul(band, self.band), b.times(strip, self.width)
-        self.height = b.least(b.sub(self.units, self.unit), self.band)
-        self.breadth = b.least(b.sub(self.features, self.feature), self.width)
+        self.height = b.minimum(b.sub(self.units, self.unit), self.band)
+        self.breadth = b.minimum(b.sub(self.features, self.feature), self.width)
         self.last_row = b.sub(self.height, I64(1))
         self.is_narrow = b.less(self.breadth, self.width)
         corner = (self.feature, self.unit) if self.transposed else (self.unit, self.feature)
@@ -86,11 +86,11 @@ class _Product:
 
     @contextmanager
     def each_token(self, first: Value, stop: Value, writes: bool = False) -> Iterator[Value]:
-        """The address of each token's strip of features. A narrow strip is a padded copy."""
+        """Loop over tokens. Yields the strip's address, or that of a padded copy if narrow."""
         b = self.b
         with b.loop(first, stop) as token:
             segment = b.offset(self.segments, token.index, I64)
-            self.entries = [self._held(b.read(segment, end, I64), self.length) for end in (0, 1)]
+            self.entries = [self._clamped(b.read(segment, end, I64), self.length) for end in (0, 1)]
             self.origin = b.add(b.mul(token.index, self.units), self.unit)
             row = Stream(self.rows.at(b, token.index, self.feature), F32, 1)
             spare = Stream(self.spare_row, F32, 1)
@@ -106,11 +106,11 @@ class _Product:
     def panel_row(self, entry: Value) -> Value:
         b = self.b
         unit = b.sub(b.zext(b.read(self.positions, entry, I32), I64), self.origin)
-        return self.panel.at(b, self._held(unit, self.last_row))
+        return self.panel.at(b, self._clamped(unit, self.last_row))
 
-    def _held(self, index: Value, most: Value) -> Value:
-        """A pattern passes through the user's hooks on saved tensors, so it is not trusted."""
-        return self.b.invoke("llvm.umin.i64", I64, index, most)
+    def _clamped(self, index: Value, limit: Value) -> Value:
+        """Keep an index in bounds, since a saved-tensor hook may have altered the pattern."""
+        return self.b.invoke("llvm.umin.i64", I64, index, limit)
 
     def load(self, row: Value) -> list[Value]:
         return [self.b.read(row, at, F32, self.lanes) for at in range(0, self.width, self.lanes)]
@@ -120,13 +120,13 @@ class _Product:
             self.b.write(vector, row, index * self.lanes)
 
     def value(self, entry: Value) -> Value:
-        return self.b.spread(self.b.read(self.values, entry, F32), self.lanes)
+        return self.b.splat(self.b.read(self.values, entry, F32), self.lanes)
 
 
 def per_token(work: Worker, lanes: int, transposed: bool) -> None:
     p, b = _Product(work, lanes, transposed), work.builder
     with p.share_with_tokens(p.strips) as (strip, first, stop), b.loop(0, p.bands) as band:
-        p.turn_to(band.index, strip)
+        p.select_panel(band.index, strip)
         p.pack()
         with p.each_token(first, stop, writes=True) as row:
             with b.loop(p.entries[0], p.entries[1], carried=p.load(row)) as entry:
@@ -139,13 +139,13 @@ def per_token(work: Worker, lanes: int, transposed: bool) -> None:
 def at_entries(work: Worker, lanes: int, transposed: bool) -> None:
     p, b = _Product(work, lanes, transposed), work.builder
     with p.share_with_tokens(p.bands) as (band, first, stop), b.loop(0, p.strips) as strip:
-        p.turn_to(band, strip.index)
+        p.select_panel(band, strip.index)
         p.pack()
         with p.each_token(first, stop) as row:
             features = p.load(row)
             with b.loop(*p.entries) as entry:
                 pairs = list(zip(features, p.load(p.panel_row(entry.index)), strict=True))
-                sums = [b.fmul(*pair) for pair in pairs[:2]]  # Two chains halve the wait.
+                sums = [b.fmul(*pair) for pair in pairs[:2]]  # Two chains halve the latency.
                 for pair in pairs[2:]:
                     sums = [sums[1], b.intrinsic("fma", *pair, sums[0])]
                 total = reductions.finish(b, "row_sum", b.fadd(*sums))
@@ -155,7 +155,7 @@ def at_entries(work: Worker, lanes: int, transposed: bool) -> None:
 def per_unit(work: Worker, lanes: int, transposed: bool) -> None:
     p, b = _Product(work, lanes, transposed), work.builder
     with b.loop(*p.share(b.mul(p.bands, p.strips))) as panel:
-        p.turn_to(b.urem(panel.index, p.bands), b.udiv(panel.index, p.bands))
+        p.select_panel(b.urem(panel.index, p.bands), b.udiv(panel.index, p.bands))
         p.clear()
         with p.each_token(0, p.tokens) as row:
             features = p.load(row)

@@ -1,20 +1,16 @@
-"""The three products of a sparse matrix S (tokens by units), a dense A (tokens by features) and a
-dense W (units by features). Each gives one of them from the other two.
+"""Three matrix products, each of which computes one of S, A and W from the other two.
 
-W is read, or written, as it lies in memory or as its transpose does. No copy of it outlives a call.
-Each sum is one thread's work in a fixed order, so the number of threads changes no bit.
+S is sparse (tokens by units). A (tokens by features) and W (units by features) are dense. W may be
+contiguous or transposed, and no copy of it outlives a call. One thread computes each sum in a fixed
+order, so the result does not depend on the number of threads.
 """
 
 import torch
 from torch import Tensor
 
 from nonlin.kernels.cpu.calling import call, target
-from nonlin.kernels.sparse.pattern import Pattern, band_of
-
-
-def panel_width(lanes: int) -> int:
-    """The features that are worked on at once: enough registers to hide a multiply-add's delay."""
-    return max(8 * lanes, 64)
+from nonlin.kernels.sparse.blocking import band_size, panel_width
+from nonlin.kernels.sparse.pattern import Pattern
 
 
 def per_token(
@@ -28,14 +24,14 @@ def per_token(
 
 
 def at_entries(pattern: Pattern, rows: Tensor, weight: Tensor) -> Tensor:
-    """A Wᵀ, at the pattern's entries alone."""
+    """A Wᵀ, only at the pattern's entries."""
     result = rows.new_zeros(len(pattern.positions))
     _multiply("at_entries", pattern, result, rows, weight)
     return result
 
 
 def per_unit(pattern: Pattern, values: Tensor, rows: Tensor, transposed: bool = False) -> Tensor:
-    """Sᵀ A. With `transposed`, it is the result's transpose that is contiguous."""
+    """Sᵀ A. With `transposed`, the result is the transpose of a contiguous tensor."""
     shape = pattern.units, rows.shape[1]
     result = rows.new_empty(shape[::-1]).T if transposed else rows.new_empty(shape)
     _multiply("per_unit", pattern, values, rows, result)
@@ -44,7 +40,7 @@ def per_unit(pattern: Pattern, values: Tensor, rows: Tensor, transposed: bool = 
 
 def _multiply(kernel: str, pattern: Pattern, values: Tensor, rows: Tensor, weight: Tensor) -> None:
     tokens, units, _, starts, positions = pattern
-    features, band = weight.shape[1], band_of(units)
+    features, band = weight.shape[1], band_size(units)
     length, segments = positions.numel(), tokens * -(-units // band)
     found = [(each.shape, each.dtype) for each in (starts, positions, values, rows, weight)]
     expected: list[object] = [((segments + 1,), torch.int64), ((length,), torch.int32)]

@@ -1,6 +1,6 @@
-"""The two kernels that find a pattern: one marks and counts the entries, the other lists them.
+"""The two kernels that find a pattern: `mark` flags and counts entries, `collect` lists them.
 
-The second goes by the first one's masks, so it writes just as many entries as were counted.
+`collect` reads the masks that `mark` wrote, so it writes exactly as many entries as were counted.
 """
 
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from nonlin.kernels.cpu.builder import F32, F64, I1, I32, I64, POINTER, Value
 from nonlin.kernels.cpu.tasks import Worker
-from nonlin.kernels.sparse.pattern import WORD
+from nonlin.kernels.sparse.blocking import MASK_BITS
 
 
 class _Scan:
@@ -23,46 +23,46 @@ class _Scan:
 
     @contextmanager
     def segments(self) -> Iterator[None]:
-        """For each token of the tasks and each band, whose units go from `first` up to `stop`."""
+        """Loop over this thread's tokens and each band. A band's units are `first` up to `stop`."""
         b = self.builder
-        words = b.udiv(b.add(self.units, I64(WORD - 1)), I64(WORD))
-        last = b.least(b.mul(self.work.stop, self.step), self.tokens)
+        words = b.ceil_div(self.units, MASK_BITS)
+        last = b.minimum(b.mul(self.work.stop, self.step), self.tokens)
         with b.loop(b.mul(self.work.first, self.step), last) as token:
             self.token = token.index
             self.row = b.offset(self.matrix, b.mul(token.index, self.stride), F32)
             self.row_masks = b.offset(self.masks, b.mul(token.index, words), I64)
             with b.loop(0, self.units, self.band) as band:
                 self.first = band.index
-                self.stop = b.least(b.add(band.index, self.band), self.units)
+                self.stop = b.minimum(b.add(band.index, self.band), self.units)
                 self.segment = b.add(b.mul(b.udiv(band.index, self.band), self.tokens), token.index)
                 yield
 
     def mask_at(self, unit: Value) -> Value:
-        return self.builder.offset(self.row_masks, self.builder.udiv(unit, I64(WORD)), I64)
+        return self.builder.offset(self.row_masks, self.builder.udiv(unit, I64(MASK_BITS)), I64)
 
 
 def mark(work: Worker, lanes: int) -> None:
     scan, b = _Scan(work), work.builder
     bounds = [b.fptrunc(work.next_word(F64), F32) for _ in range(2)]
-    wide_bounds = [b.spread(bound, WORD) for bound in bounds]
+    wide_bounds = [b.splat(bound, MASK_BITS) for bound in bounds]
 
     def is_active(value: Value, low: Value, high: Value) -> Value:
         return b.or_(b.fcmp_unordered("<", value, low), b.fcmp_unordered(">", value, high))
 
-    def noted(mask: Value, unit: Value, count: Value) -> list[Value]:
+    def store_mask(mask: Value, unit: Value, count: Value) -> list[Value]:
         b.write(mask, scan.mask_at(unit))
         return [b.add(count, b.invoke("llvm.ctpop.i64", I64, mask))]
 
     with scan.segments():
-        whole = b.and_(scan.stop, I64(-WORD))
-        with b.loop(scan.first, whole, WORD, [I64(0)]) as words:
-            flags = is_active(b.read(scan.row, words.index, F32, WORD), *wide_bounds)
-            words.carried = noted(b.bitcast(flags, I64), words.index, *words.carried)
+        whole = b.and_(scan.stop, I64(-MASK_BITS))
+        with b.loop(scan.first, whole, MASK_BITS, [I64(0)]) as words:
+            flags = is_active(b.read(scan.row, words.index, F32, MASK_BITS), *wide_bounds)
+            words.carried = store_mask(b.bitcast(flags, I64), words.index, *words.carried)
         with b.only_if(b.less(whole, scan.stop), words.carried) as rest:
             with b.loop(whole, scan.stop, 1, [I64(0)]) as each:
                 flag = b.zext(is_active(b.read(scan.row, each.index, F32), *bounds), I64)
                 each.carried = [b.or_(each.carried[0], b.shl(flag, b.sub(each.index, whole)))]
-            rest.carried = noted(each.carried[0], whole, *rest.carried)
+            rest.carried = store_mask(each.carried[0], whole, *rest.carried)
         b.write(rest.carried[0], scan.starts, b.add(scan.segment, I64(1)))
 
 
@@ -71,7 +71,9 @@ def collect(work: Worker, lanes: int) -> None:
     positions, values = work.next_word(POINTER), work.next_word(POINTER)
     with scan.segments():
         origin = b.mul(scan.token, scan.units)
-        with b.loop(scan.first, scan.stop, WORD, [b.read(scan.starts, scan.segment, I64)]) as words:
+        with b.loop(
+            scan.first, scan.stop, MASK_BITS, [b.read(scan.starts, scan.segment, I64)]
+        ) as words:
             mask = b.read(scan.mask_at(words.index), 0, I64)
             end = b.add(words.carried[0], b.invoke("llvm.ctpop.i64", I64, mask))
             with b.loop(words.carried[0], end, 1, [mask]) as entry:

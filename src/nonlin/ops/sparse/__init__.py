@@ -1,7 +1,7 @@
-"""A feed-forward block that skips its silent units.
+"""A feed-forward block that skips its silent units, where the activation is exactly zero.
 
-The first projection is dense. Of its result, the entries outside the activation's silent range are
-kept, and everything after that, in both passes, works on those alone.
+The first projection is dense. Only the entries of its output outside the activation's silent range
+are kept, and the rest of forward and all of backward work on those.
 """
 
 from nonlin.ops.sparse.hidden import (

@@ -1,4 +1,4 @@
-"""A block's hidden values, at its active entries alone. A step that cannot be taken gives None."""
+"""A block's hidden values at its active entries. A step returns None if it cannot run sparsely."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +15,9 @@ from nonlin.ops import noise
 from nonlin.ops.elementwise import pointwise
 from nonlin.ops.guard import has_hooks, needs_grad
 from nonlin.ops.observing import is_observed
-from nonlin.ops.sparse.projections import are_served, from_entries, to_entries
+from nonlin.ops.sparse.projections import can_use_kernels, from_entries, to_entries
 
-_GIVEN = Node("input", value="noise")
+_NOISE_INPUT = Node("input", value="noise")
 
 
 class Weights(NamedTuple):
@@ -26,11 +26,11 @@ class Weights(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
 
-    def are_for(self, inputs: int, outputs: int) -> bool:
+    def fits(self, inputs: int, outputs: int) -> bool:
         weight, bias = self
-        if not are_served(weight) or weight.shape != (outputs, inputs):
+        if not can_use_kernels(weight) or weight.shape != (outputs, inputs):
             return False
-        return bias is None or (are_served(bias) and bias.shape == (outputs,))
+        return bias is None or (can_use_kernels(bias) and bias.shape == (outputs,))
 
 
 def is_plain_linear(module: object) -> bool:
@@ -38,31 +38,32 @@ def is_plain_linear(module: object) -> bool:
     return type(module) is nn.Linear and not has_hooks(module)
 
 
-def is_large(before: Tensor, input: object) -> bool:
-    """Whether the projection of `input` that gave `before` is worth a look at its density."""
+def is_large(pre_activation: Tensor, input: object) -> bool:
+    """Whether the projection of `input` is large enough to be worth sampling its density."""
     if not isinstance(input, Tensor) or input.is_nested or not input.ndim:
         return False
-    return before.numel() * input.shape[-1] >= kernels.LEAST_WORK
+    return pre_activation.numel() * input.shape[-1] >= kernels.LEAST_WORK
 
 
-def seems_sparse(before: Tensor, features: int, silent: Range) -> bool:
-    """Whether a few rows of a large projection's result are sparse enough to gain."""
+def seems_sparse(pre_activation: Tensor, features: int, silent: Range) -> bool:
+    """Whether a few sampled rows are sparse enough for the sparse products to be faster."""
     return (
-        are_served(before)
+        can_use_kernels(pre_activation)
         and not is_observed()
-        and before.is_contiguous()
-        and kernels.sampled_density(before, *silent) < _greatest_density(before, features)
+        and pre_activation.is_contiguous()
+        and kernels.sampled_density(pre_activation, *silent)
+        < _greatest_density(pre_activation, features)
     )
 
 
-def _greatest_density(before: Tensor, features: int) -> float:
-    units = before.shape[-1]
-    return kernels.greatest_density(before.numel() // units, units, features)
+def _greatest_density(pre_activation: Tensor, features: int) -> float:
+    units = pre_activation.shape[-1]
+    return kernels.greatest_density(pre_activation.numel() // units, units, features)
 
 
 @dataclass(frozen=True)
 class Hidden:
-    """A formula of the active entries, which runs as one pass when it is projected."""
+    """A pending formula of the active entries. `projected` runs it as one pointwise kernel."""
 
     shape: torch.Size
     pattern: kernels.Pattern
@@ -73,26 +74,26 @@ class Hidden:
     seeds: Sequence[float] = ()
 
     def times(self, input: Tensor, up: Weights) -> "Hidden | None":
-        """These values times another projection, which is computed only where they are active."""
-        if self.is_gated or self.rate or not are_served(input):
+        """Multiply by a gated block's `up` projection, computed only at the active entries."""
+        if self.is_gated or self.rate or not can_use_kernels(input):
             return None
-        if input.shape[:-1] != self.shape[:-1] or not up.are_for(input.shape[-1], self.shape[-1]):
+        if input.shape[:-1] != self.shape[:-1] or not up.fits(input.shape[-1], self.shape[-1]):
             return None
         values = *self.values, to_entries(self.pattern, None, _as_matrix(input), *up)
         return replace(self, formula=self.formula.gated(), values=values, is_gated=True)
 
     def dropped(self, rate: float, seeds: Sequence[float] = ()) -> "Hidden":
-        """These values under the mask that the dense ones get from these seeds, or new ones."""
+        """Add dropout with the mask that the dense path gets from `seeds`, by default new ones."""
         return replace(self, rate=rate, seeds=seeds)
 
     def projected(self, down: Weights) -> Tensor | None:
         features = len(down.weight)
-        if not features or not down.are_for(self.shape[-1], features):
+        if not features or not down.fits(self.shape[-1], features):
             return None
         formula, values = self.formula, self.values
         if self.rate:
             seeds = self.seeds or noise.draw_seeds(values[0])
-            formula = _with_noise_given(noise.dropped(formula))
+            formula = _with_noise_input(noise.dropped(formula))
             values += self.rate, *seeds, kernels.noise_at(self.pattern, seeds)
         output = from_entries(self.pattern, pointwise(formula, *values), *down)
         return output.view(*self.shape[:-1], features)
@@ -102,34 +103,38 @@ def activated(
     formula: Formula,
     values: Sequence[float],
     silent: Range,
-    before: Tensor,
+    pre_activation: Tensor,
     input: Tensor,
     first: Weights,
 ) -> Hidden | None:
-    """The formula of `before`, which `seems_sparse` and is `input` projected by `first`.
+    """Apply the formula to `pre_activation`, which is `linear(input, *first)` and `seems_sparse`.
 
-    Gradients go straight to those two, so that the history of `before` is freed with it.
+    Gradients flow directly to `input` and `first`, so the graph of `pre_activation` can be freed.
     """
-    features, units = input.shape[-1], before.shape[-1]
-    if not are_served(input) or not first.are_for(features, units):
+    features, units = input.shape[-1], pre_activation.shape[-1]
+    if not can_use_kernels(input) or not first.fits(features, units):
         return None
-    if before.requires_grad != needs_grad(each for each in (input, *first) if each is not None):
+    if pre_activation.requires_grad != needs_grad(
+        each for each in (input, *first) if each is not None
+    ):
         return None
-    matrix = before.detach().view(-1, units)
-    if (found := kernels.find(matrix, *silent, _greatest_density(before, features))) is None:
+    matrix = pre_activation.detach().view(-1, units)
+    if (
+        found := kernels.find(matrix, *silent, _greatest_density(pre_activation, features))
+    ) is None:
         return None
     pattern, known = found
     entries = to_entries(pattern, [known], _as_matrix(input), *first)
-    return Hidden(before.shape, pattern, formula, (entries, *values))
+    return Hidden(pre_activation.shape, pattern, formula, (entries, *values))
 
 
 def _as_matrix(input: Tensor) -> Tensor:
     return input.reshape(-1, input.shape[-1])
 
 
-def _with_noise_given(formula: Formula) -> Formula:
+def _with_noise_input(formula: Formula) -> Formula:
     """The formula with its random numbers as one more input."""
-    if "noise given" not in formula.cache:
-        body = substitute(formula.body, {noise.NOISE: _GIVEN})
-        formula.cache["noise given"] = Formula([*formula.variables, _GIVEN], [body])
-    return formula.cache["noise given"]
+    if "noise input" not in formula.cache:
+        body = substitute(formula.body, {noise.NOISE: _NOISE_INPUT})
+        formula.cache["noise input"] = Formula([*formula.variables, _NOISE_INPUT], [body])
+    return formula.cache["noise input"]
