@@ -13,7 +13,7 @@ import typer
 import nonlin
 from nonlin.activations.registry import GATES
 from nonlin.atlas import Atlas
-from nonlin.atlas.entry import METHOD, Entry
+from nonlin.atlas.facts import METHOD, Facts
 from nonlin.cli.app import app
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -97,7 +97,7 @@ def catalogue() -> str:
     return _page("Catalogue", [*parts, *map(_details, entries)])
 
 
-def _details(entry: Entry) -> str:
+def _details(entry: Facts) -> str:
     words = entry.in_words()
     lines = [f"### {entry.name}", "", _prose(words.pop("about")), ""]
     for label, text in words.items():

@@ -1,4 +1,4 @@
-"""What an activation looks like, worked out from its definition."""
+"""The properties and plots of an activation, computed from its definition."""
 
 from nonlin.atlas.report import Atlas, Catalogue, show
 

@@ -1,4 +1,4 @@
-"""A formula and its derivative as a person would write them, in text that `nonlin.get` reads."""
+"""A formula and its derivative in conventional notation, as text that `nonlin.get` can read."""
 
 import math
 
@@ -19,21 +19,21 @@ def formula_text(function: Activation) -> str:
 
 def derivative_text(function: Activation) -> str:
     bodies = [function.formula.body]
-    # A built-in states its slope only for accuracy. A user's may differ from the derived one.
+    # A built-in states its derivative only for accuracy. A user's may differ from the symbolic one.
     if isinstance(function, BuiltIn):
-        bodies += rebuild(bodies, _without_machinery)
+        bodies += rebuild(bodies, _without_guards)
     return min((_text(derivative(body, X)) for body in bodies), key=len)
 
 
 def _text(root: Node) -> str:
-    root = tidy(*rebuild([root], _without_machinery))
-    for rule in (_familiar, _arranged, _arranged, _rounded):
+    root = tidy(*rebuild([root], _without_guards))
+    for rule in (_with_torch_names, _rearranged, _rearranged, _rounded):
         (root,) = rebuild([root], rule)
     return write([root])
 
 
-def _without_machinery(node: Node) -> Node:
-    """Drop what is there only for gradients, narrow dtypes, infinities and NaN."""
+def _without_guards(node: Node) -> Node:
+    """Drop the nodes that exist only for gradients, 16-bit dtypes, infinities and NaN."""
     match node:
         case Node("with_slopes" | "float" | "detach", (value, *_)):
             return value
@@ -44,8 +44,8 @@ def _without_machinery(node: Node) -> Node:
     return node
 
 
-def _familiar(node: Node) -> Node:
-    """nonlin's own primitives, under the names that torch has for them."""
+def _with_torch_names(node: Node) -> Node:
+    """Write nonlin's own primitives with torch's functions."""
     match node:
         case Node("bell", (u,)):
             return Node("sigmoid", u) * Node("sigmoid", tidy(-u))
@@ -72,7 +72,7 @@ def _familiar(node: Node) -> Node:
     return node
 
 
-def _arranged(node: Node) -> Node:
+def _rearranged(node: Node) -> Node:
     """Fewer brackets, and x / 6 for 0.166667 * x."""
     match node:
         case Node("mul", (factor, rest)) if 0.01 < (factor.number or 0) <= 0.5:

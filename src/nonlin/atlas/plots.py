@@ -14,17 +14,17 @@ from nonlin.display.table import printable
 
 _TITLES = ("f(x)", "f′(x)")
 _SAMPLES = 241
-# By the number of sliders, the multiples of a parameter's value at which each one stops.
-# The page holds a curve for every combination.
+# For each number of sliders, the multiples of a parameter's value at which a slider stops. The page
+# holds a curve for every combination.
 _MULTIPLES = {
     1: (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50),
     2: (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2),
     3: (-1, 0, 1, 2),
     4: (0, 1, 2),
 }
-MOST_SLIDERS = max(_MULTIPLES)
+MAX_SLIDERS = max(_MULTIPLES)
 # On one pair of axes.
-MOST_CURVES = len(COLOURS)
+MAX_CURVES = len(COLOURS)
 
 
 def in_terminal(subjects: Sequence[Subject], span: float) -> str:
@@ -41,7 +41,7 @@ def in_figure(subjects: Sequence[Subject], span: float) -> Figure:
             axes.set_ylim(frame.low - margin, frame.high + margin)
             axes.grid()
             lines = axes.plot(x, np.where(np.abs(y) <= 1e300, y, np.nan).T)
-            # Dashes let a curve show through one that lies on it.
+            # Dashes keep a curve visible under another that coincides with it.
             for line, style in zip(lines, itertools.cycle(["-", "--", "-.", ":"])):
                 line.set_linestyle(style)
         labels = _labels(subjects)
@@ -67,7 +67,7 @@ def _labels(subjects: Sequence[Subject]) -> list[str]:
 
 
 def in_page(subject: Subject, span: float) -> str:
-    names = list(subject.values)[:MOST_SLIDERS]
+    names = list(subject.values)[:MAX_SLIDERS]
     sliders = [_slider(subject, name, len(names), span) for name in names]
     settings = itertools.product(*(slider.stops for slider in sliders))
     curves = np.stack(
@@ -82,7 +82,7 @@ def in_page(subject: Subject, span: float) -> str:
 
 def _slider(subject: Subject, name: str, count: int, span: float) -> Slider:
     start = subject.values[name]
-    # A multiple of 0 goes nowhere, so such a parameter moves to either side of it.
+    # Every multiple of 0 is 0, so such a parameter gets stops on both sides of 0 instead.
     tried = [start * each for each in _MULTIPLES[count]] if start else _MULTIPLES[max(count, 2)]
     stops = {
         stop + 0.0 for stop in tried if np.isfinite(_sample(subject.at({name: stop}), span)).any()
@@ -91,10 +91,10 @@ def _slider(subject: Subject, name: str, count: int, span: float) -> Slider:
 
 
 def _sample(subject: Subject, span: float) -> np.ndarray:
-    """The values and the slopes, with NaN wherever the function is undefined."""
+    """The values and the derivatives, with NaN wherever the function is undefined."""
     x = np.linspace(-span, span, _SAMPLES)
     try:
-        values, slopes = subject.value(x), subject.slope(x)
-    except ValueError:  # It refuses these parameters.
+        values, derivatives = subject.value(x), subject.derivative(x)
+    except ValueError:  # The activation rejects these parameters.
         return np.full((2, _SAMPLES), np.nan)
-    return np.stack([values, np.where(np.isnan(values), np.nan, slopes)])
+    return np.stack([values, np.where(np.isnan(values), np.nan, derivatives)])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nonlin.activations.registry import GATES, names
 from nonlin.atlas import plots
-from nonlin.atlas.entry import METHOD, Entry
+from nonlin.atlas.facts import METHOD, Facts
 from nonlin.atlas.subject import Shown, find_all
 from nonlin.display import Figure, Report, Table
 from nonlin.display.page import fragment, page
@@ -33,7 +33,7 @@ class Atlas(Report):
         _check_span(span)
         self.span = span
         self.subjects = find_all(list(activations), values or {})
-        self.entries = list(map(Entry.of, self.subjects))
+        self.entries = list(map(Facts.of, self.subjects))
 
     def to_dict(self) -> dict[str, Any]:
         return {"activations": list(map(asdict, self.entries)), "method": METHOD}
@@ -42,20 +42,20 @@ class Atlas(Report):
         return [Table(each.name, ["", ""], list(each.in_words().items())) for each in self.entries]
 
     def figures(self) -> list[Figure]:
-        groups = itertools.batched(self.subjects, plots.MOST_CURVES)
+        groups = itertools.batched(self.subjects, plots.MAX_CURVES)
         return [plots.in_figure(group, self.span) for group in groups]
 
     def to_html(self) -> str:
         method = (
             f"{METHOD} Sliders move the curves, not the tables, for the first "
-            f"{plots.MOST_SLIDERS} parameters."
+            f"{plots.MAX_SLIDERS} parameters."
         )
         parts = [
             fragment([table]) + plots.in_page(subject, self.span)
             for table, subject in zip(self.tables(), self.subjects, strict=True)
         ]
         parts += [fragment([Table("Method", [], [], [method])]), ASSETS, "</body>"]
-        together = self.figures() if 1 < len(self.subjects) <= plots.MOST_CURVES else []
+        together = self.figures() if 1 < len(self.subjects) <= plots.MAX_CURVES else []
         return page(self.title, [], together).replace("</body>", "\n".join(parts))
 
     def __rich__(self) -> "RenderableType":
@@ -63,14 +63,14 @@ class Atlas(Report):
 
         parts: list[Table | str] = []
         tables = self.tables()
-        for start in range(0, len(self.subjects), plots.MOST_CURVES):
-            some = slice(start, start + plots.MOST_CURVES)
+        for start in range(0, len(self.subjects), plots.MAX_CURVES):
+            some = slice(start, start + plots.MAX_CURVES)
             parts += [plots.in_terminal(self.subjects[some], self.span), *tables[some]]
         return Stacked([*parts, Table("", [], [], [METHOD])])
 
 
 class Catalogue(Report):
-    """A line for each built-in activation. Its page is the whole atlas."""
+    """A line for each built-in activation. Its HTML page is the `Atlas` of all of them."""
 
     def __init__(self, span: float = SPAN) -> None:
         _check_span(span)
@@ -86,7 +86,9 @@ class Catalogue(Report):
 
     def tables(self) -> list[Table]:
         rows = [(subject.name, subject.summary) for subject in self.subjects]
-        return [Table("The catalogue", ["name", "about"], rows, ["`nonlin show NAME` tells more."])]
+        return [
+            Table("The catalogue", ["name", "about"], rows, ["`nonlin show NAME` has details."])
+        ]
 
     def to_html(self) -> str:
         return Atlas([subject.name for subject in self.subjects], span=self.span).to_html()

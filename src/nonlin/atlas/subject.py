@@ -18,14 +18,16 @@ from nonlin.formula.errors import suggestion
 
 type Shown = str | Activation | Callable[..., Any]
 
-# For a parameter without a default. Any other is taken to be 1.
+# Example values for parameters without a default. Any other such parameter gets 1.
 _EXAMPLES = {("prelu", "weight"): 0.25, ("threshold", "value"): 0.0}
 _NOT_POINTWISE = (gated, norms, random, softmaxes)
-_CITATION = re.compile(r"[A-Z]\w+(?:(?:, | and )(?:[A-Z]\w+|others))* \(\d{4}\)")
+_CITATION = re.compile(r"[A-Z]\w+(?:(?:, | and )(?:[A-Z]\w+|others))*(?: et al\.)? \(\d{4}\)")
 
 
 @dataclass(frozen=True)
 class Subject:
+    """An activation to show, with a value for each of its parameters."""
+
     name: str
     function: Activation
     values: dict[str, float]
@@ -37,18 +39,18 @@ class Subject:
     def value(self, x: np.ndarray) -> np.ndarray:
         return self.function(x, **self.values)
 
-    def slope(self, x: np.ndarray) -> np.ndarray:
+    def derivative(self, x: np.ndarray) -> np.ndarray:
         return self.function.derivative(x, **self.values)
 
     def at(self, values: Mapping[str, float]) -> "Subject":
-        """With those of `values` that it has parameters for."""
+        """A copy with these parameter values. Unknown names are ignored."""
         own = {name: values.get(name, usual) for name, usual in self.values.items()}
         assumed = tuple(name for name in self.assumed if name not in values)
         return replace(self, values=own, assumed=assumed)
 
 
 def find(name: Shown) -> Subject:
-    """A gated unit's name, a pointwise function or module, or anything that `nonlin.get` takes."""
+    """Resolve a gated unit's name, a pointwise function or module, or a `nonlin.get` argument."""
     if is_plain_module(name):
         return _of_module(name)
     if getattr(name, "__module__", None) in [each.__name__ for each in _NOT_POINTWISE]:
@@ -65,27 +67,27 @@ def find(name: Shown) -> Subject:
         for parameter, default in function.defaults.items()
     }
     assumed = tuple(parameter for parameter in values if function.defaults[parameter] is None)
-    return Subject(function.name, function, values, assumed, *_read(function.__doc__))
+    return Subject(function.name, function, values, assumed, *_summary_and_source(function.__doc__))
 
 
 def find_all(names: Sequence[Shown], values: Mapping[str, float]) -> list[Subject]:
-    """Each of `values` goes to every subject with a parameter of that name."""
+    """Resolve each name. Each of `values` applies to every subject that has that parameter."""
     subjects = list(map(find, names))
     known = {parameter for subject in subjects for parameter in subject.values}
     for name, value in values.items():
         if name not in known:
-            raise ValueError(f"None of these has a parameter {name!r}.{suggestion(name, known)}")
+            raise ValueError(f"No activation has a parameter {name!r}.{suggestion(name, known)}")
         if not math.isfinite(value):
             raise ValueError(f"{name} must be finite, but got {value}.")
     return [subject.at(values) for subject in subjects]
 
 
 def _of_module(module: ActivationModule) -> Subject:
-    """With the values that it has now, learned or not."""
+    """A module's activation with its current parameter values, learned or fixed."""
     function = module.activation
     values = {name: getattr(module, name) for name in function.defaults}
     if any(isinstance(value, Tensor) and value.numel() > 1 for value in values.values()):
-        raise ValueError(f"This {function.name} has a value for each channel, so no one curve.")
+        raise ValueError(f"This {function.name} has per-channel parameters, so no single curve.")
     numbers = {
         k: value.item() if isinstance(value, Tensor) else value for k, value in values.items()
     }
@@ -105,7 +107,7 @@ def _gated(name: str) -> Subject:
     return replace(find(unit), name=name, summary=summary, source=source)
 
 
-def _read(doc: str | None) -> tuple[str | None, str | None]:
+def _summary_and_source(doc: str | None) -> tuple[str | None, str | None]:
     """A docstring's first line without its closing citation, and the last citation in it."""
     if not doc or not doc.strip():
         return None, None

@@ -1,4 +1,4 @@
-"""A function's extremes, jumps and gaps, found by sampling it and closing in on what stands out."""
+"""Finding a function's extremes, jumps and undefined regions by sampling and refinement."""
 
 import math
 from collections.abc import Callable
@@ -12,16 +12,16 @@ NEAR, FAR = 32, 1e12
 _CORE = np.linspace(-NEAR, NEAR, 2**14 + 1)
 _TAIL = np.geomspace(NEAR, FAR, 2048)[1:]
 _GRID = np.concatenate([-_TAIL[::-1], _CORE, _TAIL])
-# A row for each decade, for what swings ever faster towards 0, as sin(1 / x) does.
+# One row for each decade, for functions that oscillate faster towards 0, such as sin(1 / x).
 _NEAR_ZERO = np.outer([1e-3, 1e-4, 1e-5], np.geomspace([-1, 1], [-10, 10], 256))
-# Each round of closing in cuts an interval into 64, so that seven rounds near float64's last bits.
+# Each round of refinement splits an interval into 64, so seven rounds approach float64's precision.
 _CUTS, _ROUNDS, _CANDIDATES = np.linspace(0, 1, 65), 7, 48
-_MOST_PLACES = 3
+_MAX_LISTED = 3
 
 
 @dataclass(frozen=True)
 class Extreme:
-    """A bound, which is infinite if there is none. A limit is neared but never `reached`."""
+    """A bound, which is infinite if there is none. `reached` is False if it is only a limit."""
 
     value: float
     where: str = ""
@@ -33,28 +33,30 @@ def highest(f: Curve) -> Extreme:
     y = f(_GRID)
     if np.isnan(y).all():
         return Extreme(math.nan)
-    y = _lowest_for_nan(y)
+    y = _nan_to_minus_inf(y)
     outwards = [y[np.abs(_GRID) <= reach].max() for reach in (1e6, 1e9, FAR)]
-    inwards = np.maximum.accumulate(_lowest_for_nan(f(_NEAR_ZERO)).max(1)).clip(min=y.max())
-    places, history = _climb(f, y)
-    # Far out, an interval holds many waves, and a climb may gain a little by luck.
-    is_telling = (np.abs(places) <= 1e3) | (history[-1] > 1e3 + history[0].clip(min=0))
-    if any(_keeps_rising(*each).any() for each in (outwards, inwards, history[::3, is_telling])):
+    inwards = np.maximum.accumulate(_nan_to_minus_inf(f(_NEAR_ZERO)).max(1)).clip(min=y.max())
+    places, history = _refine_peaks(f, y)
+    # Far from 0 an interval holds many oscillations, so refinement may gain a little by chance.
+    is_reliable = (np.abs(places) <= 1e3) | (history[-1] > 1e3 + history[0].clip(min=0))
+    if any(_keeps_rising(*each).any() for each in (outwards, inwards, history[::3, is_reliable])):
         return Extreme(math.inf)
 
     top = float(max(y.max(), history[-1].max()))
-    level = y >= _just_under(top)
-    if level[0] or level[-1] or (level[1:] & level[:-1]).any():
-        return _level_top(f, top, level)
-    tops = sorted(places[history[-1] >= top - 1e-9 * abs(top)], key=lambda x: _nearest(_tidy(x)))
-    best = list(map(_tidy, tops))
+    is_top = y >= _just_under(top)
+    if is_top[0] or is_top[-1] or (is_top[1:] & is_top[:-1]).any():
+        return _flat_top(f, top, is_top)
+    tops = sorted(
+        places[history[-1] >= top - 1e-9 * abs(top)], key=lambda x: _by_distance(_rounded(x))
+    )
+    best = list(map(_rounded, tops))
     if abs(best[0]) > 1e6:
         return Extreme(top, "far from 0")
-    # Beside a jump or a gap, the bound is not the value at the place itself.
+    # Next to a jump or an undefined point, the bound differs from the value at the point itself.
     heights = f(np.array([best[0], tops[0] - 1e-9, tops[0] + 1e-9]))
     at, before, after = np.isclose(heights, top, rtol=1e-4, atol=1e-5)
     reached = bool(at or (before and after and not np.isnan(heights[0])))
-    return Extreme(_snapped(f, top), f"{'at' if reached else 'beside'} {_listed(best)}", reached)
+    return Extreme(_snap_to_zero(f, top), f"{'at' if reached else 'near'} {_listed(best)}", reached)
 
 
 def lowest(f: Curve) -> Extreme:
@@ -68,31 +70,31 @@ def undefined(f: Curve) -> str | None:
 
 
 def jumps(f: Curve) -> str | None:
-    """Where f leaps by more than a millionth within ±NEAR, if anywhere. A pole is a leap too."""
+    """Where f jumps by more than a millionth within ±NEAR, if anywhere. A pole counts as a jump."""
     y = np.clip(f(_CORE), -1e300, 1e300)
-    oddness = np.abs(np.diff(y, 3)) / (1 + np.minimum(np.abs(y[:-3]), np.abs(y[3:])))
-    cells = 1 + np.argsort(-np.nan_to_num(oddness))[: 8 * _CANDIDATES]
+    roughness = np.abs(np.diff(y, 3)) / (1 + np.minimum(np.abs(y[:-3]), np.abs(y[3:])))
+    cells = 1 + np.argsort(-np.nan_to_num(roughness))[: 8 * _CANDIDATES]
     start, end, sizes = _CORE[cells], _CORE[cells + 1], []
     rows = np.arange(len(cells))
     for _ in range(_ROUNDS - 1):
-        x = _cut(start, end)
+        x = _subdivide(start, end)
         values = np.clip(f(x), -1e300, 1e300)
         steps = np.diff(values)
-        leaps = np.nan_to_num(np.abs(steps - np.median(steps, axis=1, keepdims=True)))
-        at = leaps.argmax(1)
+        gaps = np.nan_to_num(np.abs(steps - np.median(steps, axis=1, keepdims=True)))
+        at = gaps.argmax(1)
         start, end = x[rows, at], x[rows, at + 1]
-        sizes.append(leaps[rows, at])
-    stays = (sizes[-1] > 0.9 * sizes[-2]) & (sizes[-1] > 1e-6 * (1 + np.abs(values).min(1)))
-    places = sorted(set(map(_tidy, start[stays])), key=_nearest)
+        sizes.append(gaps[rows, at])
+    persists = (sizes[-1] > 0.9 * sizes[-2]) & (sizes[-1] > 1e-6 * (1 + np.abs(values).min(1)))
+    places = sorted(set(map(_rounded, start[persists])), key=_by_distance)
     return _listed(places) if places else None
 
 
-def _lowest_for_nan(y: np.ndarray) -> np.ndarray:
+def _nan_to_minus_inf(y: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(y), -np.inf, y)
 
 
 def _keeps_rising(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
-    """Of heights at evenly spaced scales. Even a logarithm gains as much at each."""
+    """Whether maxima at three evenly spaced scales diverge. Even a logarithm rises at each."""
     with np.errstate(invalid="ignore", over="ignore"):
         before, after = second - first, third - second
         least = 1e-3 * np.abs(second).clip(min=1)
@@ -100,12 +102,12 @@ def _keeps_rising(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> n
     return rises | (third == np.inf)
 
 
-def _cut(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+def _subdivide(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     return start[:, None] + (end - start)[:, None] * _CUTS
 
 
-def _climb(f: Curve, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The places of the best peaks, and their heights after each round."""
+def _refine_peaks(f: Curve, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the highest peaks, and their heights after each round of refinement."""
     left, middle, right = y[:-2], y[1:-1], y[2:]
     peaks = 1 + np.flatnonzero((middle > left) & (middle >= right))
     peaks = peaks[np.argsort(-y[peaks], kind="stable")]
@@ -115,8 +117,8 @@ def _climb(f: Curve, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     places, history = _GRID[chosen], [y[chosen]]
     rows = np.arange(len(chosen))
     for _ in range(_ROUNDS):
-        x = _cut(start, end)
-        heights = _lowest_for_nan(f(x))
+        x = _subdivide(start, end)
+        heights = _nan_to_minus_inf(f(x))
         at = heights.argmax(1)
         places = np.where(heights[rows, at] > history[-1], x[rows, at], places)
         history.append(np.maximum(heights[rows, at], history[-1]))
@@ -124,9 +126,9 @@ def _climb(f: Curve, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return places, np.array(history[1:])
 
 
-def _level_top(f: Curve, top: float, level: np.ndarray) -> Extreme:
-    """Tell a true plateau, as ReLU's, from a limit that float64 rounds to, as the sigmoid's."""
-    below = np.flatnonzero(~level)
+def _flat_top(f: Curve, top: float, is_top: np.ndarray) -> Extreme:
+    """Distinguish a true plateau, like ReLU's, from a limit that float64 rounds to (sigmoid)."""
+    below = np.flatnonzero(~is_top)
     if not len(below):
         return Extreme(top, "everywhere", True)
 
@@ -136,12 +138,14 @@ def _level_top(f: Curve, top: float, level: np.ndarray) -> Extreme:
         gap = top - f(np.array([edge + inwards * 1e-3 * max(abs(edge), 0.1)]))[0]
         return abs(edge) > 1e6 or 0 < gap <= 1e-11 * abs(top) + 1e-100
 
-    left = level[0] and is_limit(int(below[0]) - 1, 1)
-    right = level[-1] and is_limit(int(below[-1]) + 1, -1)
+    left = is_top[0] and is_limit(int(below[0]) - 1, 1)
+    right = is_top[-1] and is_limit(int(below[-1]) + 1, -1)
     start, end = _GRID[below[0]] if left else -FAR, _GRID[below[-1]] if right else FAR
     if plateau := _region(lambda x: (f(x) >= _just_under(top)) & (start <= x) & (x <= end)):
         return Extreme(top, f"for {plateau}".replace("for x =", "at x ="), True)
-    return Extreme(_snapped(f, top), f"as x → {'±∞' if left and right else '-∞' if left else '∞'}")
+    return Extreme(
+        _snap_to_zero(f, top), f"as x → {'±∞' if left and right else '-∞' if left else '∞'}"
+    )
 
 
 def _just_under(top: float) -> float:
@@ -155,9 +159,9 @@ def _region(holds: Curve) -> str:
         return "every x"
     starts, ends = np.flatnonzero(np.diff(inside, prepend=False, append=False)).reshape(-1, 2).T
     distance = np.abs(np.clip(0, _GRID[starts], _GRID[ends - 1]))
-    shown = np.sort(np.argsort(distance, kind="stable")[:_MOST_PLACES])
+    shown = np.sort(np.argsort(distance, kind="stable")[:_MAX_LISTED])
     text = " or ".join(_interval(holds, starts[run], ends[run] - 1) for run in shown)
-    return text + ", and elsewhere" * (len(starts) > _MOST_PLACES)
+    return text + ", and elsewhere" * (len(starts) > _MAX_LISTED)
 
 
 def _interval(holds: Curve, first: int, last: int) -> str:
@@ -176,28 +180,28 @@ def _interval(holds: Curve, first: int, last: int) -> str:
 def _edge(holds: Curve, inside: int, outside: int) -> float:
     start, end = _GRID[[inside]], _GRID[[outside]]
     for _ in range(4):
-        x = _cut(start, end)[0]
+        x = _subdivide(start, end)[0]
         at = max(int(holds(x).argmin()), 1)
         start, end = x[[at - 1]], x[[at]]
-    return _tidy(start[0])
+    return _rounded(start[0])
 
 
-def _tidy(x: float) -> float:
-    """A smooth peak's place is known only to half of float64's digits."""
+def _rounded(x: float) -> float:
+    """The position of a smooth peak is known only to half of float64's digits."""
     return round(float(x), 6) + 0.0
 
 
-def _snapped(f: Curve, value: float) -> float:
-    """A bound of 0 is only approached by the samples."""
+def _snap_to_zero(f: Curve, value: float) -> float:
+    """Round a tiny bound to 0, since samples only approach a bound of 0."""
     usual = np.nan_to_num(np.abs(f(np.array([-1.1, -0.6, 0.6, 1.1]))), posinf=0).max()
     return 0.0 if abs(value) < 1e-11 * min(10 * usual, 1) else value
 
 
-def _nearest(x: float) -> tuple[float, float]:
+def _by_distance(x: float) -> tuple[float, float]:
     return abs(x), x
 
 
 def _listed(places: list[float]) -> str:
     texts = list(dict.fromkeys(f"{x:.4g}" for x in places))
-    shown = sorted(texts[:_MOST_PLACES], key=float)
-    return f"x = {', '.join(shown)}" + " and elsewhere" * (len(texts) > _MOST_PLACES)
+    shown = sorted(texts[:_MAX_LISTED], key=float)
+    return f"x = {', '.join(shown)}" + " and elsewhere" * (len(texts) > _MAX_LISTED)

@@ -1,4 +1,4 @@
-"""Sampled curves in a frame, and their drawing in a terminal."""
+"""The axis limits of sampled curves, and drawing the curves in a terminal."""
 
 import itertools
 import math
@@ -10,13 +10,13 @@ import numpy as np
 # In characters. Two plots with their labels fit in 80 columns.
 _WIDTH, _HEIGHT, _MARGIN = 31, 9, 7
 _BLANK = "\N{BRAILLE PATTERN BLANK}"
-# ANSI's, for the curves on one pair of axes.
+# ANSI colour codes, for the curves on one pair of axes.
 COLOURS = (34, 33, 32, 31, 35, 36, 95, 90)
 
 
 @dataclass(frozen=True)
 class Frame:
-    """What a plot shows: x from -span to span, and y from low to high, with 0 among them."""
+    """A plot's limits: x from -span to span, and y from low to high, which includes 0."""
 
     title: str
     span: float
@@ -25,7 +25,7 @@ class Frame:
 
     @classmethod
     def around(cls, title: str, span: float, y: np.ndarray, centred: bool = False) -> "Frame":
-        """A frame that a pole does not flatten. A centred one leaves room for the curve to move."""
+        """Limits that fit `y` but not its poles. `centred` leaves room for sliders to move it."""
         y = np.clip(y[np.isfinite(y)], -1e300, 1e300)
         if not y.any():
             return cls(title, span, -1, 1)
@@ -39,20 +39,20 @@ class Frame:
     def strokes(self, y: np.ndarray, width: float, height: float) -> list[np.ndarray]:
         """The unbroken runs of evenly spaced samples, as points from the bottom left corner."""
         with np.errstate(over="ignore"):
-            share = (y - self.low) / (self.high - self.low)
-        points = np.stack([np.linspace(0, width, len(y)), share.clip(0, 1) * height], axis=1)
-        inside = np.flatnonzero(np.abs(share - 0.5) <= 0.5 + 1e-9)
+            fraction = (y - self.low) / (self.high - self.low)
+        points = np.stack([np.linspace(0, width, len(y)), fraction.clip(0, 1) * height], axis=1)
+        inside = np.flatnonzero(np.abs(fraction - 0.5) <= 0.5 + 1e-9)
         runs = np.split(inside, np.flatnonzero(np.diff(inside) > 1) + 1)
         return [points[run] for run in runs if len(run)]
 
     @property
     def zero(self) -> float:
-        """The height of y = 0, as a share of the frame's."""
+        """The height of y = 0, as a fraction of the frame's height."""
         return -self.low / (self.high - self.low)
 
 
 def side_by_side(plots: Sequence[tuple[Frame, np.ndarray]]) -> str:
-    """Curves in braille dots. The rows of an array share its frame, each coloured and numbered."""
+    """Plots in braille dots. Each row of an array is a coloured, numbered curve in its frame."""
     rows = zip(*(_lines(frame, np.atleast_2d(y)) for frame, y in plots), strict=True)
     return "\n".join("".join(row).rstrip() for row in rows)
 
@@ -75,7 +75,7 @@ def _dots(frame: Frame, y: np.ndarray, rows: int) -> np.ndarray:
 
 
 def _overlaid(dots: np.ndarray) -> list[str]:
-    """A curve's number stands where it is furthest from the others, if it ever parts from them."""
+    """Overlay the curves, and put each one's number where it is furthest from the others."""
     cells = [[chr(ord(_BLANK) + bits) for bits in row] for row in np.bitwise_or.reduce(dots)]
     is_alone = (dots > 0) & ((dots > 0).sum(0) == 1)
     for index, own in enumerate(map(np.argwhere, is_alone) if len(dots) > 1 else ()):

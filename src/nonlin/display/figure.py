@@ -1,4 +1,4 @@
-"""A plot that a report carries, drawn only when a page asks for it."""
+"""A plot in a report. It is drawn only when the report is rendered as HTML."""
 
 import io
 import re
@@ -15,7 +15,8 @@ _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "grid.alpha": 0.3,
     "legend.frameon": False,
-    # Text stays text: it can be searched, and a "$" in a layer's name starts no mathematics.
+    # Keep text as text, so that it can be searched. A "$" in a layer's name must not start
+    # mathtext.
     "svg.fonttype": "none",
     "text.parse_math": False,
 }
@@ -27,7 +28,7 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 class Figure:
     """A titled plot. `draw` gets an empty matplotlib figure, of `size` inches, to fill.
 
-    Since text is never read as mathematics, a logarithmic axis needs a plain formatter, such as
+    Since text is never parsed as mathtext, a logarithmic axis needs a plain formatter, such as
     `axes.xaxis.set_major_formatter("{x:g}")`, and the same or none for its minor ticks.
     """
 
@@ -37,7 +38,7 @@ class Figure:
     size: tuple[float, float] = (8, 4)
 
     def svg(self) -> str:
-        """One `<svg>` element, the same for the same plot. pyplot's state is not touched."""
+        """One `<svg>` element, which is deterministic. It does not touch pyplot's state."""
         try:
             import matplotlib.figure
         except ImportError as error:

@@ -8,9 +8,9 @@ from nonlin.display.table import Table, printable
 
 GAP = 2
 # Sentences are not squeezed into a column narrower than this.
-_PROSE = 24
+_MIN_PROSE_WIDTH = 24
 _OPERATOR = r"(?:[-+*/=<>·×±≤≥&→]|\*\*|[<>=!]=)"
-# What cannot end a line, and what cannot start one: an operator, or the rest of 3 ms or 1 to 2.
+# No line may break next to an operator, or inside a quantity such as "3 ms" or "1 to 2".
 _NO_END = re.compile(rf"(?:^| ){_OPERATOR}$|\d to$|^(?:\w+ = \S+; ?)+$")
 _NO_START = re.compile(rf"{_OPERATOR}$")
 _AFTER_NUMBER = re.compile(r"(?:to|[nµm]?s|[kKMGT]?i?B(?:/s)?|ulp)[.,;)]*$")
@@ -27,7 +27,7 @@ class Panel(NamedTuple):
 
 
 def pieces(line: str) -> list[str]:
-    """Its words, with those of a formula, an interval, or a number and its unit joined."""
+    """Split a line into words, but keep a formula, an interval or a number with its unit whole."""
     found: list[str] = []
     for word in line.split(" "):
         if found and _continues(found[-1], word):
@@ -47,7 +47,7 @@ def _continues(piece: str, word: str) -> bool:
 
 
 def wrap(text: str, width: int, length: Callable[[str], int] = len) -> list[str]:
-    """Only what is longer than a whole line is broken: after a semicolon, or else at a space."""
+    """Wrap between `pieces`. A piece longer than a line breaks at a semicolon, else at a space."""
     lines: list[str] = []
     for paragraph in text.split("\n"):
         first = len(lines)
@@ -78,10 +78,10 @@ def longest_piece(text: str, length: Callable[[str], int] = len) -> int:
 def panels(
     table: Table, width: int, length: Callable[[str], int] = len, narrowest: int = 1
 ) -> list[Panel]:
-    """The columns in as many tables as it takes to fit.
+    """Split a table's columns into as many panels as it takes to fit the width.
 
-    Each repeats the leading columns that tell the rows apart. A piece of over a quarter of the
-    width may be left too long for its column, which is then at least `narrowest`.
+    Each panel repeats the leading columns that identify a row. A column need not fit a piece that
+    is longer than a quarter of the width, but is then at least `narrowest` wide.
     """
     headings, rows = [*map(printable, table.columns)], table.text_rows()
     if not rows or not headings:
@@ -91,7 +91,7 @@ def panels(
         longest = max(length(line) for cell in cells for line in cell.split("\n"))
         needed = [longest_piece(text, length) for text in (heading, *cells)]
         is_prose = any(len(pieces(cell)) > 1 for cell in cells)
-        floor = min(longest, _PROSE, width // 3) if is_prose else 1
+        floor = min(longest, _MIN_PROSE_WIDTH, width // 3) if is_prose else 1
         least.append(max(1, floor, *(each if each <= width // 4 else narrowest for each in needed)))
         most.append((max(least[-1], *needed), max(least[-1], longest, length(heading))))
 
@@ -124,7 +124,7 @@ def panels(
 
 
 def _widen(group: dict[int, int], most: Sequence[tuple[int, int]], width: int) -> None:
-    """Spare room goes first to pieces that are too long, and then evenly to wrapped text."""
+    """Give spare width first to columns whose pieces do not fit, then evenly to wrapped text."""
     spare = width - total_width([*group.values()])
     for index in group:
         if (extra := most[index][0] - group[index]) <= spare:

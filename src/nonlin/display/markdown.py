@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from nonlin.display.table import Table, printable
 
-# An underscore inside a word marks nothing up.
+# An underscore inside a word is not markup.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def markdown(table: Table) -> str:
-    """The rows and the notes. The title is the caller's to place."""
+    """The rows and the notes, without the title."""
     rule = "|".join("--:" if numeric else "---" for numeric in table.numeric_columns())
     grid = [_row(table.columns), f"|{rule}|", *map(_row, table.text_rows())]
     return "\n\n".join([*(["\n".join(grid)] if table.rows else []), *map(_escaped, table.notes)])

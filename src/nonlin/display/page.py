@@ -1,4 +1,4 @@
-"""Figures and tables as HTML: a fragment for notebooks, or one page that needs no other file."""
+"""Figures and tables as HTML: a fragment for notebooks, or a self-contained page."""
 
 from collections.abc import Sequence
 from html import escape
@@ -9,7 +9,7 @@ from nonlin.display.table import Table
 
 # The characters of a table that fit across a window of 1,100 pixels.
 _WIDTH = 112
-# Those of a column whose cells may break anywhere.
+# The minimum width, in characters, of a column whose cells may break anywhere.
 _NARROWEST = 18
 _STYLE = """
 :root { color-scheme: light dark; }
@@ -54,7 +54,7 @@ def _figure(figure: Figure) -> str:
     try:
         return _section(figure.title, [figure.svg()], [figure.caption] if figure.caption else [])
     except ImportError as error:
-        # The rest of the page may have taken long to measure, so it is still written.
+        # The results may have taken long to compute, so the rest of the page is still written.
         return _section(figure.title, [], [str(error)])
 
 
@@ -82,7 +82,7 @@ def _grid(panel: Panel) -> str:
 
 def _cell(tag: str, text: str, side: str) -> str:
     style = f"text-align: {side}"
-    if longest_piece(text) > _WIDTH // 4:  # It may break, where it would push a column out of view.
+    if longest_piece(text) > _WIDTH // 4:  # Let it break, or it would push columns out of view.
         style += f"; min-width: {_NARROWEST}ch; overflow-wrap: anywhere"
     elif len(pieces(text)) == 1 and "\n" not in text:
         style += "; white-space: nowrap"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def check_is_no_input(output: Path, inputs: Iterable[str | os.PathLike[str]]) -> None:
-    """Under any name or link, and even if the input has yet to be made."""
+    """Raise if `output` is an input under any name or link, even one that does not exist yet."""
     for each in inputs:
         both_exist = os.path.exists(output) and os.path.exists(each)
         if output.samefile(each) if both_exist else output.resolve() == Path(each).resolve():
@@ -28,17 +28,17 @@ def check_is_no_input(output: Path, inputs: Iterable[str | os.PathLike[str]]) ->
 class Report(ABC):
     """A result that prints as tables, and converts to a dict, JSON or HTML.
 
-    A subclass gives `to_dict` and `tables`, and may give `figures` and a `title` for its page.
+    A subclass implements `to_dict` and `tables`, and optionally `figures` and the page's `title`.
     """
 
     title = "nonlin"
     tables_before_figures = 0
-    # The files that it was made from, which `save` will not replace.
+    # The report's input files, which `save` refuses to overwrite.
     input_files: Sequence[str | os.PathLike[str]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # @dataclass writes a __repr__ unless the class has one of its very own.
+        # @dataclass generates a __repr__ unless the class itself defines one.
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
     @abstractmethod
@@ -47,7 +47,7 @@ class Report(ABC):
 
     @abstractmethod
     def tables(self) -> list[Table]:
-        """What a person reads."""
+        """The tables to print or render."""
 
     def figures(self) -> list[Figure]:
         """Plots for the HTML page and for notebooks, after `tables_before_figures` tables."""

@@ -1,4 +1,4 @@
-"""Plots with sliders, as HTML. Every curve is drawn beforehand, and a slider only selects one."""
+"""Plots with sliders, as HTML. All curves are precomputed, and the sliders select one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from nonlin.display.curves import Frame
 
 _WIDTH, _HEIGHT = 480, 280
 
-# Once in a page, after its plots.
+# Include once in a page, after its plots.
 ASSETS = """<style>
 form svg { width: 32rem; }
 form text { fill: currentColor; font-size: 13px; }
@@ -42,7 +42,7 @@ class Slider:
 
 
 def with_sliders(plots: Sequence[tuple[Frame, np.ndarray]], sliders: Sequence[Slider]) -> str:
-    """Each plot has a row of samples for each combination of stops, the last slider's fastest."""
+    """Each plot has one row of samples for each combination of stops, in row-major order."""
     first = 0
     for slider in sliders:
         first = first * len(slider.stops) + slider.stops.index(slider.start)
@@ -51,7 +51,7 @@ def with_sliders(plots: Sequence[tuple[Frame, np.ndarray]], sliders: Sequence[Sl
             '<form autocomplete="off">',
             *(_plot(frame, curves, first) for frame, curves in plots),
             f"<div>{''.join(map(_slider, sliders))}</div>",
-            "<p hidden>With these values it is undefined here, or outside the frame.</p>",
+            "<p hidden>With these values the function is undefined or out of view.</p>",
             "</form>",
         ]
     )

@@ -1,4 +1,4 @@
-"""A table's content, apart from how it is drawn."""
+"""A table's content, independent of how it is rendered."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ _QUANTITY = re.compile(r"[-+]?\d[\d,.^]*(e[-+]?\d+)? ?[^\s\d]{0,3}")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a user's text cannot steer a terminal."""
+    """Escape control characters, so that a user's text cannot send commands to a terminal."""
     return "".join(
         character if character.isprintable() or character == "\n" else ascii(character)[1:-1]
         for character in text
@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 
 def cell_text(value: object) -> str:
-    """How a value reads in a table: None is blank, and numbers are kept short."""
+    """Format a value for a table. None is blank, and numbers are shortened."""
     match value:
         case None:
             return ""

@@ -1,4 +1,4 @@
-"""The facts about one activation, as data and in words."""
+"""The facts about one activation, as data and as text."""
 
 import math
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ from nonlin.health import gain, moments
 
 METHOD = (
     "Mean output and gain, 1/√E[f(z)²], are for a standard normal input z. The largest slope is "
-    f"that of |f′|. Bounds come from float64 samples, dense within ±{survey.NEAR} and thinning "
-    f"out to ±{survey.FAR:g}; jumps are sought within ±{survey.NEAR}. Undefined means NaN in "
-    "float64, which an overflow can cause too."
+    f"the maximum of |f′|. Bounds come from float64 samples, dense within ±{survey.NEAR} and "
+    f"sparser out to ±{survey.FAR:g}. Only jumps within ±{survey.NEAR} are found. Undefined "
+    "means NaN in float64, which an overflow can cause too."
 )
 _LONGEST_TEXT = 160
 
 
 @dataclass(frozen=True)
-class Entry:
+class Facts:
     name: str
     summary: str | None
     formula: str
@@ -40,10 +40,10 @@ class Entry:
     source: str | None
 
     @classmethod
-    def of(cls, subject: Subject) -> "Entry":
+    def of(cls, subject: Subject) -> "Facts":
         def steepness(x: np.ndarray) -> np.ndarray:
-            # The slope of log(x) is a number at -1, but there is no function there.
-            return np.where(np.isnan(subject.value(x)), np.nan, np.abs(subject.slope(x)))
+            # The derivative of log(x) has a value at -1, but the function is undefined there.
+            return np.where(np.isnan(subject.value(x)), np.nan, np.abs(subject.derivative(x)))
 
         return cls(
             subject.name,
@@ -63,25 +63,25 @@ class Entry:
         )
 
     def in_words(self) -> dict[str, str]:
-        """Each fact under its label, without those that do not apply."""
+        """The text of each fact by its label, without the facts that do not apply."""
         values = ", ".join(f"{name} = {value:g}" for name, value in self.parameters.items())
         if self.assumed:
             values += f" (an example: there is no default for {' or '.join(self.assumed)})"
-        slope = _bound(self.largest_slope, "unbounded", "nears")
+        slope = _bound(self.largest_slope, "unbounded", "approaches")
         if self.jumps and math.isfinite(self.largest_slope.value):
-            slope += ", jumps apart"
+            slope += ", excluding jumps"
         low, high = _number(self.minimum.value), _number(self.maximum.value)
-        no_moments = "not found: E[f(z)²] is undefined or does not settle"
+        no_moments = "not found: E[f(z)²] is undefined or does not converge"
         no_gain = no_moments if self.mean is None else "none: the output is 0"
         words = {
             "about": self.summary,
-            "formula": _within_reason(self.formula),
-            "derivative": _within_reason(self.derivative),
+            "formula": _truncated(self.formula),
+            "derivative": _truncated(self.derivative),
             "parameters": values,
             "undefined": self.undefined and f"for {self.undefined}",
             "jumps": self.jumps and f"at {self.jumps}",
             "range": "none" if math.isnan(self.minimum.value) else f"{low} to {high}",
-            "minimum": _bound(self.minimum, "none", "none; nears"),
+            "minimum": _bound(self.minimum, "none", "none; approaches"),
             "largest slope": slope,
             "mean output": no_moments if self.mean is None else _number(self.mean),
             "gain": no_gain if self.gain is None else f"{self.gain:.6g}",
@@ -98,7 +98,7 @@ def _mean_and_gain(subject: Subject) -> tuple[float | None, float | None]:
         found = moments(fixed)
     except ValueError:
         return None, None
-    # An odd function's mean is 0 but for the integral's error.
+    # The mean of an odd function is 0, apart from the integration error.
     mean = 0.0 if abs(found.mean) < 1e-9 * math.sqrt(found.mean_square) else found.mean
     return mean, gain(fixed) if found.mean_square else None
 
@@ -114,7 +114,7 @@ def _bound(extreme: Extreme, if_infinite: str, if_limit: str) -> str:
     return text if extreme.reached else f"{if_limit} {text}"
 
 
-def _within_reason(text: str) -> str:
+def _truncated(text: str) -> str:
     if len(text) <= _LONGEST_TEXT:
         return text
     return f"{text[: _LONGEST_TEXT // 2]}... (--json has all {len(text):,} characters)"
