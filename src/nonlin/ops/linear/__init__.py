@@ -1,6 +1,6 @@
-"""Projections, and the formulas before and after them, as one operation on the CPU.
+"""Linear layers and the pointwise formulas around them, as one operation on the CPU.
 
-A caller describes a block with `Projection` and `Applied`, and `evaluate` gives its result.
+A caller describes such a block as a tree of `Projection` and `Applied`, and `evaluate` computes it.
 """
 
 from nonlin.ops.linear.block import (
@@ -9,6 +9,7 @@ from nonlin.ops.linear.block import (
     are_float32,
     can_project,
     fits_epilogue,
+    has_engine,
     is_worth_projecting,
     projection_of,
     tensors_of,
@@ -22,6 +23,7 @@ __all__ = [
     "can_project",
     "evaluate",
     "fits_epilogue",
+    "has_engine",
     "is_worth_projecting",
     "projection_of",
     "tensors_of",

@@ -1,4 +1,4 @@
-"""The description of a block, and which blocks the kernels take."""
+"""Describing a block, and deciding which blocks the kernels take."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,8 +16,8 @@ from nonlin.ops.dispatch_cache import is_deferring
 from nonlin.ops.guard import is_plain_weight, is_traced, needs_grad, uses_kernel
 from nonlin.ops.observing import is_observed
 
-# In inference a hidden tensor this large is better kept in slabs, whoever computes the products.
-_WIDE = 2**22
+# In inference, a hidden tensor this large is computed in slabs even with torch's own products.
+_LARGE_HIDDEN = 2**22
 
 
 class Projection(NamedTuple):
@@ -52,7 +52,7 @@ def tensors_of(block: Any) -> Iterator[Tensor]:
 
 
 def are_float32(*tensors: Tensor | None) -> bool:
-    """Whether a product may read these tensors now, and would give torch's dtype."""
+    """Whether these are plain float32 CPU tensors that a kernel may read now, outside autocast."""
     return (
         uses_kernel()
         and not torch.is_autocast_enabled("cpu")
@@ -66,7 +66,7 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 def is_worth_projecting(input: Any) -> bool:
-    """A test that is quick enough for one token, and that no tracer records."""
+    """A first check of the input, which is fast enough for one token and invisible to tracers."""
     if is_traced() or type(input) not in (Tensor, Parameter) or input.is_nested:
         return False
     return (
@@ -76,13 +76,23 @@ def is_worth_projecting(input: Any) -> bool:
 
 
 def projection_of(input: Any, weight: Any, bias: Any) -> Projection | None:
-    """None where `torch.nn.functional.linear` is to take these arguments."""
+    """The `Projection` for these arguments, or None if `F.linear` should compute it."""
     gains = is_worth_projecting(input) and can_project(input.shape, weight, bias)
     return Projection(input, weight, bias) if gains and are_float32(input) else None
 
 
+def shapes_match(shape: tuple[int, ...], weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the weight is a matrix for inputs of this shape, and the bias a vector for it."""
+    return weight.shape[1:] == shape[-1:] and (bias is None or bias.shape == weight.shape[:1])
+
+
+def has_engine(shape: tuple[int, ...], units: int) -> bool:
+    """Whether nonlin has a faster product than torch's from this input shape to `units` outputs."""
+    return engines.engine_for(math.prod(shape[:-1]), shape[-1], units) is not None
+
+
 def can_project(shape: tuple[int, ...], weight: Tensor, bias: Tensor | None = None) -> bool:
-    """Whether a float32 input of this shape gains from being projected here."""
+    """Whether to use `evaluate` instead of `F.linear` for a float32 input of this shape."""
     if (
         type(weight) not in (Tensor, Parameter)
         or weight.shape[1:] != shape[-1:]
@@ -90,18 +100,17 @@ def can_project(shape: tuple[int, ...], weight: Tensor, bias: Tensor | None = No
     ):
         return False
     tokens, (units, features) = math.prod(shape[:-1]), weight.shape
-    is_wide = not torch.is_grad_enabled() and tokens * max(units, features) >= _WIDE
-    if host() is None or not (is_wide or engines.engine_for(tokens, features, units)):
+    is_wide = not torch.is_grad_enabled() and tokens * max(units, features) >= _LARGE_HIDDEN
+    if host() is None or not (is_wide or has_engine(shape, units)):
         return False
-    return (
-        are_float32(weight, bias)
-        and (bias is None or bias.shape == (units,))
-        and not is_deferring()
-    )
+    return are_float32(weight, bias) and shapes_match(shape, weight, bias) and not is_deferring()
 
 
 def fits_epilogue(formula: Formula, values: Iterable[Any], shape: tuple[int, ...]) -> bool:
-    """Whether each tensor has this shape, or is a fixed number or a fixed value for each unit."""
+    """Whether a product can apply the formula to its result, which has this shape.
+
+    Each tensor must have that shape, or be a scalar or per-unit vector that needs no gradient.
+    """
     tensors = [each for each in values if isinstance(each, Tensor)]
     if formula.reduces or is_observed() or not are_float32(*tensors):
         return False
