@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from nonlin.models.meta import Kind, find_meta
+from nonlin.models.meta import TensorSpec, find_meta
 from support.models import WIDTH, accelerated, assert_agree, held, kernel_nodes, module_of, rows
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("any_size")]
@@ -21,11 +21,11 @@ pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("any_size")]
     ],
 )
 def test_the_dtypes_are_those_of_fake_cuda_tensors(func, others, dtype):
-    x = Kind(torch.bfloat16, (64, WIDTH), (WIDTH, 1), False, torch.device("cuda", 0))
+    x = TensorSpec(torch.bfloat16, (64, WIDTH), (WIDTH, 1), False, torch.device("cuda", 0))
     torch.set_autocast_enabled("cuda", True)
     try:
         with FakeTensorMode():
-            meta = find_meta(func, [x, *others], (), grad_enabled=False, waits=False)
+            meta = find_meta(func, [x, *others], (), grad_enabled=False, has_deferred_input=False)
     finally:
         torch.set_autocast_enabled("cuda", False)
     assert meta.has_kernel and meta.result == x._replace(dtype=dtype)

@@ -1,4 +1,4 @@
-"""Finding the activations in someone else's model, and giving them kernels."""
+"""`accelerate`, `restore` and `swap`: changing the activations of an existing model."""
 
 from nonlin.models import migration
 from nonlin.models.acceleration import accelerate, restore

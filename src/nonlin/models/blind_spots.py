@@ -1,6 +1,7 @@
-"""The parts of torch that take tensors without a `TorchFunctionMode` seeing it.
+"""Wrappers for the parts of torch that take tensors without a `TorchFunctionMode` seeing it.
 
-Each is wrapped once, so that it gets real tensors. With no mode open, the wrappers do nothing.
+These are `autograd.Function`, TorchScript, compiled code and a checkpoint saving its inputs. Each
+is wrapped once, so that it gets real tensors. With no mode open, the wrappers do nothing.
 """
 
 import functools
@@ -15,21 +16,21 @@ from nonlin.ops import guard
 from nonlin.ops.guard import never_compiled
 
 
-def cover() -> None:
-    _cover_autograd()
+def install() -> None:
+    _wrap_autograd()
     if internals.is_compiler_loaded():
-        _cover_compiler()
+        _wrap_compiler()
 
 
 @functools.cache
-def _cover_autograd() -> None:
+def _wrap_autograd() -> None:
     patches.intercept_functions(_apply_function)
     patches.intercept_bound_functions(_before_bound_function, _run_forward)
     patches.before_unseen_calls(compute_for_unseen_code)
 
 
 @functools.cache
-def _cover_compiler() -> None:
+def _wrap_compiler() -> None:
     patches.before_compiled_code(compute_for_unseen_code)
 
 
@@ -53,14 +54,19 @@ def _apply_function(apply: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     if internals.compile_callback() is not None:
         return apply(*args, **kwargs)
     if getattr(apply.__self__, "__name__", "") == "_DDPSink":  # type: ignore[attr-defined]
-        # DDP passes all outputs through this. The loss stands in for logits that it has skipped.
-        waiting = [type(e) is Deferred and e.nonlin_expr.shell is not None for e in args]
+        # DDP passes all outputs through this. Logits that a fused loss has skipped stay deferred:
+        # DDP finds their parameters through the loss.
+        skipped = [type(e) is Deferred and e.nonlin_expr.placeholder is not None for e in args]
         found = apply(
-            *[None if waits else computed(e) for e, waits in zip(args, waiting, strict=True)]
+            *[
+                None if is_skipped else computed(e)
+                for e, is_skipped in zip(args, skipped, strict=True)
+            ]
         )
-        return tuple(e if w else f for e, w, f in zip(args[1:], waiting[1:], found, strict=True))
+        return tuple(e if w else f for e, w, f in zip(args[1:], skipped[1:], found, strict=True))
     if (mode := current_mode()) is None:
         return apply(*map(computed, args), **kwargs)
-    if guard.saved_tensor_hooks():  # Their own calls must not set off others that save.
+    # Calls that the hooks make must not trigger pending calls that save tensors.
+    if guard.saved_tensor_hooks():
         mode.flush()
     return mode.run(functools.partial(mode.run_function, apply), args, kwargs)

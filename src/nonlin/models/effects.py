@@ -1,4 +1,4 @@
-"""What a call that is not deferred may do to its arguments. Unless listed, it may write to them."""
+"""What calls that are not deferred do to their arguments. An unlisted call may write to them."""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from nonlin import internals
 
 
 def named(place: object, names: str) -> set[object]:
+    """The attributes of `place` with these space-separated names, where they exist."""
     return {getattr(place, name) for name in names.split() if hasattr(place, name)}
 
 
@@ -23,7 +24,7 @@ METADATA = frozenset(
     | named(torch, "numel is_floating_point is_complex")
     | {internals.set_grad_enabled}
 )
-# Calls that often stand between an activation and its product. Deferred calls may wait past them.
+# Read-only calls that often come between an activation and its product. Pending calls stay pending.
 READS_ONLY = frozenset(
     named(Tensor, "view reshape flatten unflatten transpose t permute unsqueeze squeeze expand")
     | named(Tensor, "chunk split __getitem__ contiguous to type_as float matmul __matmul__")
@@ -35,11 +36,11 @@ MAKES_ARRAY = frozenset(
 )
 # nonlin's own kernels make these calls too.
 READS_ADDRESS = frozenset(named(Tensor, "data_ptr untyped_storage"))
-# After these, memory can be written without a trace in the tensor's version counter.
+# After these, memory can be written without a change in the tensor's version counter.
 EXPOSES_MEMORY = MAKES_ARRAY | (
     {Tensor.data.__get__, Tensor.data.__set__}  # type: ignore[attr-defined]
     | named(Tensor, "data_ptr set_ storage untyped_storage _typed_storage apply_ map_")
     | named(distributed, "all_reduce broadcast reduce recv irecv scatter all_to_all_single")
 )
-# Hooks may do anything during these.
+# These run hooks, which may read or write any tensor.
 RUNS_BACKWARD = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})

@@ -1,6 +1,6 @@
-"""A deferred tensor's own `grad_fn`, for C++ code that takes the tensor without a mode's knowledge.
+"""The `grad_fn` of a deferred tensor, for C++ code that takes the tensor without a mode seeing it.
 
-Its backward makes the calls again. Usually it is dropped unused, when the tensor becomes real.
+Its backward reruns the deferred calls. Usually it is dropped unused, when the tensor is computed.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nonlin import internals
 from nonlin.models import patches
-from nonlin.models.meta import Kind
+from nonlin.models.meta import TensorSpec
 from nonlin.models.operators import call_with
 from nonlin.models.state import State
 from nonlin.ops.guard import direct_apply, version
@@ -20,8 +20,8 @@ from nonlin.ops.rowwise import gradients_of
 
 
 @dataclass(slots=True)
-class Call:
-    """An argument may be another Call. Unlike an Expr, it never keeps a result alive."""
+class RecordedCall:
+    """A call that can be rerun. An argument may be another one. It never keeps a result alive."""
 
     func: Any
     arguments: list[Any]
@@ -30,10 +30,10 @@ class Call:
     state: State
 
     def result(self, known: dict[int, Tensor]) -> Tensor:
-        """`known` has, by identity, the tensors to use for the leaves."""
+        """Run the call. `known` maps the ids of leaves and earlier calls to the tensors to use."""
         if id(self) not in known:
             given = [
-                each.result(known) if type(each) is Call else known.get(id(each), each)
+                each.result(known) if type(each) is RecordedCall else known.get(id(each), each)
                 for each in self.arguments
             ]
             given[0] = given[0].clone() if self.inplace else given[0]
@@ -43,16 +43,20 @@ class Call:
 
 
 class History:
-    """How to differentiate a call: by making it again, from its `inputs`.
+    """Differentiates a call by rerunning it on `inputs`, which are real tensors.
 
-    Those are real tensors. With `start`, the first is the shell that stands for that earlier call.
+    If `start` is given, the first input is the placeholder for the result of that earlier call.
     """
 
-    def __init__(self, call: Any, inputs: Sequence[Tensor], start: Call | None = None) -> None:
+    def __init__(
+        self, call: Any, inputs: Sequence[Tensor], start: RecordedCall | None = None
+    ) -> None:
         self.call, self.inputs, self.start = call, inputs, start
         self.versions = self._versions()
 
-    def gradients(self, needed: Sequence[bool], grad_output: Tensor) -> list[Tensor | None]:
+    def gradients(
+        self, needs_input_grad: Sequence[bool], grad_output: Tensor
+    ) -> list[Tensor | None]:
         if self.versions != self._versions():
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
@@ -65,7 +69,7 @@ class History:
         def rerun(*given: Tensor) -> Tensor:
             return self.call.result(dict(zip(keys, given, strict=True)))
 
-        return gradients_of(rerun, values, needed, grad_output)
+        return gradients_of(rerun, values, needs_input_grad, grad_output)
 
     def _versions(self) -> list[int]:
         real = self.inputs if self.start is None else self.inputs[1:]
@@ -74,43 +78,45 @@ class History:
 
 class DeferredCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, work: tuple[Tensor, History], *inputs: Tensor) -> Tensor:
-        tensor, ctx.history = work
+    def forward(ctx: Any, non_tensors: tuple[Tensor, History], *inputs: Tensor) -> Tensor:
+        tensor, ctx.history = non_tensors
         ctx.set_materialize_grads(False)
         return tensor
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        history, needed = ctx.history, ctx.needs_input_grad[1:]
+        history, needs_input_grad = ctx.history, ctx.needs_input_grad[1:]
         if not internals.keeps_graph():
             ctx.history = None
         if grad_output is None:
-            return None, *[None] * len(needed)
+            return None, *[None] * len(needs_input_grad)
         if history is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True."
             )
-        return None, *history.gradients(needed, grad_output)
+        return None, *history.gradients(needs_input_grad, grad_output)
 
 
 def with_history(tensor: Tensor, history: History) -> Any:
+    """Give the tensor a `grad_fn` whose backward uses `history`."""
     return _record((tensor, history), *history.inputs)
 
 
-class Shell:
-    """A tensor with such a history and no values yet, for a result that a fused loss has skipped.
+class Placeholder:
+    """A tensor with a `History` and no values, for a result that a fused loss has skipped.
 
-    The loss leads to its `grad_fn`, and the result takes its place once it is computed.
+    The loss is connected to its `grad_fn`. If the result is computed later, it takes over that
+    node.
     """
 
-    def __init__(self, kind: Kind, history: History) -> None:
-        dtype, shape, _, _, device = kind
+    def __init__(self, spec: TensorSpec, history: History) -> None:
+        dtype, shape, _, _, device = spec
         empty = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
         self.tensor: Tensor = with_history(empty, history)
         self.is_filled = False
 
     def filled(self, values: Tensor, holder: Tensor | None) -> Tensor:
-        """`holder` is the user's object, which is about to get this tensor's contents."""
+        """The tensor, now with these values. `holder` is the user's object that will become it."""
         tensor = self.tensor
         tensor.data = values.detach()
         if holder is not None:
@@ -118,8 +124,11 @@ class Shell:
         return tensor
 
     @property
-    def is_watched(self) -> bool:
-        """In backward: whether the user's code may want its gradient. An edit hides older hooks."""
+    def grad_is_observed(self) -> bool:
+        """In backward: whether user code may want this tensor's gradient.
+
+        An in-place edit hides the hooks that were registered before it, so an edit counts too.
+        """
         may_want = patches.has_hooks(self.tensor) or version(self.tensor) > 0
         return self.is_filled and (may_want or not internals.is_full_backward())
 

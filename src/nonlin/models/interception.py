@@ -1,4 +1,4 @@
-"""Catching each activation that is called as a function or a method, torch's or nonlin's."""
+"""A mode that intercepts activations called as functions or methods, torch's or nonlin's."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from nonlin.ops.dispatch_cache import DispatchCache
 from nonlin.ops.noise import RATE
 from nonlin.ops.observing import observed_by
 
-# These are activations only in some places.
+# These are often used for other purposes than as activations.
 AMBIGUOUS = frozenset({"clamp", "clamp_min", "clip", "sin"})
 _FUNCTIONS = AMBIGUOUS | {
     *("celu", "elu", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh"),
@@ -31,34 +31,35 @@ _KNOWN_TYPES = (Tensor, Deferred, torch.nn.Parameter)
 
 
 class Call(NamedTuple):
-    """`formula` of `x` and `parameters`, times `up` if that is given."""
+    """A call of an activation: `formula` of `x` and `parameters`, times `up` if that is given."""
 
     formula: Formula
     x: Tensor
     parameters: Sequence[Any]
     inplace: bool
-    # The name of torch's function, if it is one of those.
+    # The function's name, if it is one of torch's.
     function: str | None = None
     up: Tensor | None = None
 
 
 class Interceptor(TorchFunctionMode):
-    """While it is `listening`, `activation` gets each activation and `operation` sees the rest."""
+    """Inside `listening()`, activations go to `activation` and other calls to `operation`."""
 
     def __init__(self) -> None:
         super().__init__()
-        # Above zero, everything passes unseen.
+        # While this is above zero, nothing is intercepted.
         self.suspended = 0
 
     def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
+        """Return the result of an activation. `run()` computes it as it was called."""
         raise NotImplementedError
 
     def operation(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run another of torch's functions."""
+        """Run a torch function that is not an activation."""
         return func(*args, **kwargs)
 
     def unreadable(self, reason: str) -> None:
-        """An activation is about to run that `activation` cannot be given."""
+        """Called before an activation that cannot be described by a `Call`."""
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -69,7 +70,8 @@ class Interceptor(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.suspended or type(func) is DispatchCache:  # Its formula is shown to `_formula`.
+        # nonlin's own calls reach `_formula` instead.
+        if self.suspended or type(func) is DispatchCache:
             return func(*args, **kwargs)
         self.suspended += 1
         try:
@@ -102,7 +104,7 @@ class Interceptor(TorchFunctionMode):
 
 
 def is_signal(value: object) -> bool:
-    """Whether this is an ordinary tensor of real numbers, and no weight."""
+    """Whether this is a plain strided floating-point tensor, and not a parameter."""
     return (
         isinstance(value, Tensor)
         and type(value) in (Tensor, Deferred)
@@ -114,7 +116,7 @@ def is_signal(value: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _without_product(formula: Formula) -> Formula | None:
-    """The activation in a formula, or None if it is none, as dropout and maxout are not."""
+    """The formula without its gate's product, or None for dropout, maxout and reductions."""
     inputs = [variable for variable in formula.variables if variable.op == "input"]
     if formula.noise is not None or formula.reduces or inputs[1:] not in ([], [UP]):
         return None
@@ -127,14 +129,15 @@ def _without_product(formula: Formula) -> Formula | None:
 
 
 def _read(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Call | None:
+    """Trace a call of a torch activation, or return None if it has no formula."""
     kwargs = dict(kwargs)
     x, *others = args or [kwargs.pop("input", None)]
     if not is_signal(x):
         return None
-    # Bad arguments are left for the function itself to refuse.
+    # With invalid arguments, the real call raises torch's own error.
     with suppress(ValueError, TypeError, RuntimeError, IndexError):
         if name == "rrelu" and "training" in kwargs:
-            kwargs["training"] = False  # Its mean slope stands for the random ones.
+            kwargs["training"] = False  # Use the mean slope in place of the random ones.
         if name == "glu":
             up, gate = x.chunk(2, others[0] if others else kwargs.get("dim", -1))
             return Call(sigmoid.formula, gate, (), False, "sigmoid", up)

@@ -1,15 +1,15 @@
-"""An output head's deferred result, which may wait for a loss after the model has returned."""
+"""Deferred logits, which may stay deferred after the model returns, until a loss uses them."""
 
 import torch
 from torch import Tensor
 
 from nonlin.models import snapshots
-from nonlin.models.deferred import Expr, is_pending, kind_of
-from nonlin.models.meta import Kind
+from nonlin.models.deferred import Expr, is_pending, spec_of
+from nonlin.models.meta import TensorSpec
 
 
 def chain_of(expr: Expr) -> list[Expr] | None:
-    """One projection, then the pointwise calls and views that lead from it to `expr`."""
+    """A projection and the pointwise calls and views from it to `expr`, or else None."""
     chain = [expr]
     for call in chain:
         if call.meta.is_projection:
@@ -19,7 +19,7 @@ def chain_of(expr: Expr) -> list[Expr] | None:
         for each in call.operands:
             if is_pending(each):
                 chain += [each] * (each not in chain)
-            elif not kind_of(each).is_vector:
+            elif not spec_of(each).is_vector:
                 return None
     chain.sort(key=lambda call: call.serial)
     projections = [call for call in chain if call.meta.is_projection]
@@ -27,17 +27,17 @@ def chain_of(expr: Expr) -> list[Expr] | None:
 
 
 def is_head(shape: tuple[int, ...]) -> bool:
-    """Whether a weight widens more than a feed-forward block does."""
+    """Whether a weight of this shape expands more than a feed-forward layer does."""
     return len(shape) == 2 and shape[0] > min(max(4 * shape[1], 999), max(shape[1], 2**14))
 
 
 def are_logits(expr: Expr) -> bool:
     chain = chain_of(expr)
-    return chain is not None and is_head(kind_of(chain[0].arguments[1]).shape)
+    return chain is not None and is_head(spec_of(chain[0].arguments[1]).shape)
 
 
-def seal(expr: Expr) -> None:
-    """Give the calls inputs that no later write can reach, such as the optimiser's."""
+def snapshot_inputs(expr: Expr) -> None:
+    """Replace the chain's inputs by snapshots, so that an optimiser step cannot change them."""
     for call in chain_of(expr) or ():
         for index, each in enumerate(call.arguments):
             if isinstance(each, Expr | Tensor) and (
@@ -50,14 +50,15 @@ def seal(expr: Expr) -> None:
                     call.arguments[index] = snapshots.take(tensor, is_private, is_weight)
         call.operands = [each for each in call.arguments if isinstance(each, Expr | Tensor)]
         call.versions = ()
-        call.state = call.state._replace(hooks=None)  # They may be gone by the time that it runs.
+        # The saved-tensor hooks may no longer be valid when the call runs.
+        call.state = call.state._replace(hooks=None)
 
 
 def tokens_of(chain: list[Expr]) -> tuple[Tensor, int] | None:
-    """For the chain's result: each row's index among the projection's, and the classes' dimension.
+    """The projection's row index for each row of the chain's result, and the class dimension.
 
-    The indices have the result's shape, with one in place of the classes. None if a view has mixed
-    the classes with the rows, or cut them.
+    The indices have the result's shape, with size 1 in the class dimension. Returns None if a view
+    has mixed the classes with the rows, or sliced them.
     """
     *rows, classes = chain[0].meta.result.shape
     indices = torch.arange(
@@ -67,7 +68,7 @@ def tokens_of(chain: list[Expr]) -> tuple[Tensor, int] | None:
     for call in chain[1:]:
         sources = [found[each] for each in call.operands if is_pending(each)]
         indices, dim = sources[0]
-        has_vector = any(not is_pending(e) and kind_of(e).numel > 1 for e in call.operands)
+        has_vector = any(not is_pending(e) and spec_of(e).numel > 1 for e in call.operands)
         if any(each[0] is not indices for each in sources) or (
             has_vector and dim != indices.ndim - 1
         ):
@@ -81,11 +82,12 @@ def tokens_of(chain: list[Expr]) -> tuple[Tensor, int] | None:
 
 
 def _through_view(indices: Tensor, dim: int, view: Expr, classes: int) -> tuple[Tensor, int] | None:
-    before, after, offset = kind_of(view.arguments[0]), view.meta.result, view.meta.offset
+    """Apply a view of the logits to their row indices."""
+    base, result, offset = spec_of(view.arguments[0]), view.meta.result, view.meta.offset
     if offset is None:  # A copy, with the elements in the same order.
-        is_last = dim == indices.ndim - 1 and after.shape[-1:] == (classes,)
-        return (indices.reshape(*after.shape[:-1], 1), len(after.shape) - 1) if is_last else None
-    source, target = _without_classes(before, classes), _without_classes(after, classes)
+        is_last = dim == indices.ndim - 1 and result.shape[-1:] == (classes,)
+        return (indices.reshape(*result.shape[:-1], 1), len(result.shape) - 1) if is_last else None
+    source, target = _without_classes(base, classes), _without_classes(result, classes)
     if source is None or target is None or source[2] != dim or offset % classes:
         return None
     memory = indices.new_empty(1 + sum((n - 1) * step for n, step in zip(*source[:2], strict=True)))
@@ -93,9 +95,9 @@ def _through_view(indices: Tensor, dim: int, view: Expr, classes: int) -> tuple[
     return memory.as_strided(*target[:2], offset // classes), target[2]
 
 
-def _without_classes(kind: Kind, classes: int) -> tuple[list[int], list[int], int] | None:
-    """The shape and strides if each row were one element, and the dimension of the classes."""
-    pairs = list(zip(kind.shape, kind.strides, strict=True))
+def _without_classes(spec: TensorSpec, classes: int) -> tuple[list[int], list[int], int] | None:
+    """The shape and strides if each row were one element, and the class dimension."""
+    pairs = list(zip(spec.shape, spec.strides, strict=True))
     if (classes, 1) not in pairs:
         return None
     dim = pairs.index((classes, 1))

@@ -1,7 +1,7 @@
-"""Loading models that were pickled when `accelerate` gave each changed module a subclass.
+"""Loading models that nonlin 0.1 pickled, whose `accelerate` gave each changed module a subclass.
 
-Such a pickle builds each of those modules with `nonlin.models.patch.blank_instance`, from its own
-class and a description of the change. Only whether dropout was included still matters.
+Such a pickle builds each of those modules with `nonlin.models.patch.blank_instance`, from the
+original class and a description of the change. Only whether dropout was included still matters.
 """
 
 import sys
@@ -31,7 +31,7 @@ def _blank_instance(cls: type[nn.Module], change: Any) -> nn.Module:
 
 
 def register() -> None:
-    """pickle imports this package before it looks for a module in it."""
+    """Add the old modules to `sys.modules`. pickle imports this package before it seeks them."""
     contents: dict[str, Any] = {
         name: {each: type(each, (), {}) for each in v} for name, v in _DESCRIPTIONS.items()
     }

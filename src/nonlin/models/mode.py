@@ -1,4 +1,4 @@
-"""The `TorchFunctionMode` that sees each torch call of a forward pass, and defers those it can."""
+"""The `TorchFunctionMode` that sees each torch call of a forward pass, and defers what it can."""
 
 import traceback
 import weakref
@@ -24,52 +24,55 @@ from nonlin.models.effects import (
     READS_ONLY,
     RUNS_BACKWARD,
 )
-from nonlin.models.evaluation import cannot_wait_for, evaluate, require_unchanged
+from nonlin.models.evaluation import calls_to_compute_now, evaluate, require_unchanged
 from nonlin.models.operators import DEFERRABLE
 from nonlin.models.parsing import parse
 from nonlin.models.recording import RECORDER
 from nonlin.models.rules import REPLACEMENTS, projection
 from nonlin.models.state import State, settings_now
+from nonlin.models.thresholds import Category
 from nonlin.ops import guard, recompute
 from nonlin.ops.dispatch_cache import OPEN_MODES, DispatchCache
 from nonlin.ops.guard import never_compiled
 from nonlin.ops.observing import is_observed
 
-# It bounds the work for each call that is not deferred.
-_MOST_PENDING = 16
-_KNOWN = DEFERRABLE | set(REPLACEMENTS)
+# Each call that is not deferred checks all pending calls, so their number is limited.
+_MAX_PENDING = 16
+_HANDLED = DEFERRABLE | set(REPLACEMENTS)
 _FORMULAS = DEFERRABLE - set(REPLACEMENTS)
-_NOTHING = nullcontext()
+_NO_CONTEXT = nullcontext()
 
-# The modes that have ended, for as long as logits of theirs are still deferred.
+# Finished modes. Each stays alive while its logits are deferred.
 _finished: "weakref.WeakSet[FusionMode]" = weakref.WeakSet()
 
 
 class FusionMode(TorchFunctionMode):
-    """One call of an accelerated module. No deferred tensor outlives it, but for logits.
+    """The mode for one call of an accelerated module. Only deferred logits outlive the call.
 
     Inside a checkpoint or an `autograd.Function` that the module's code enters, it defers nothing:
     that code may run again in backward, without this mode, and must do the same both times.
+
+    `deferred.Mode` documents the methods that rules call.
     """
 
     def __init__(self, dropout: bool, defers: bool = True) -> None:
         super().__init__()
         self.dropout, self.defers, self.recorder = dropout, defers, RECORDER.get()
-        # All pending calls share this state. It is taken again whenever the settings have changed.
+        # All pending calls share this state. It is read again whenever a setting has changed.
         self.state = State(*settings_now())
         self._hooks, self._since = self.state.hooks, internals.next_sequence_nr()
         self._functions_entered = 0
-        # Memory that this call has given to an array, which may write to it unseen.
+        # Storages that this call has shared with an array, which may write to them undetected.
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._pending: list[weakref.ref[Deferred]] = []
-        # For each stack of experts' weights, its parts by their index.
         self.unbound: dict[Any, dict[int, Tensor]] = {}
-        # The state in which calls are being computed.
+        # The state of the calls that are being computed now, if any.
         self._computing: State | None = None
         self._has_finished = False
 
     @property
     def is_active(self) -> bool:
+        """False inside an `autograd.Function`, a checkpoint or other saved-tensor hooks."""
         return not self._functions_entered and guard.saved_tensor_hooks() == self._hooks
 
     def __torch_function__(
@@ -79,12 +82,12 @@ class FusionMode(TorchFunctionMode):
         if is_dynamo_compiling():
             return func(*args, **kwargs)
         if func in METADATA:
-            with without_subclasses() if Deferred in types else _NOTHING:
+            with without_subclasses() if Deferred in types else _NO_CONTEXT:
                 return func(*args, **kwargs)
         if func in _FORMULAS and not (self._pending or Deferred in types) and _is_small(args):
             return func(*args, **kwargs)
         if (
-            func in _KNOWN
+            func in _HANDLED
             or type(func) is DispatchCache
             or (func in views.VIEWS and Deferred in types)
         ):
@@ -94,8 +97,7 @@ class FusionMode(TorchFunctionMode):
         return self.run(func, args, kwargs, type(func) is DispatchCache)
 
     def resume(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A call on logits that have left the model. None if it needs their values."""
-        if not self._has_finished or (func not in _KNOWN and func not in views.VIEWS):
+        if not self._has_finished or (func not in _HANDLED and func not in views.VIEWS):
             return None
         with without_torch_function():
             try:
@@ -104,7 +106,8 @@ class FusionMode(TorchFunctionMode):
                 self.finish()
 
     def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._follow_state()
+        """Replace or defer a call. None means that it must run as it is."""
+        self._update_state()
         if self.state.hooks != self._hooks or self._functions_entered:
             return None
         if type(func) is DispatchCache and is_observed():
@@ -117,12 +120,13 @@ class FusionMode(TorchFunctionMode):
         return None if is_view and func not in DEFERRABLE else self.defer(func, args, kwargs)
 
     def _defer_view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Defer a view of logits or of a pending product, so that a rule can look through it."""
         base = args[0].nonlin_expr
-        is_alike = base.state[:2] == self.state[:2] and not self.state.is_traced
+        is_alike = base.state.grad_mode == self.state.grad_mode and not self.state.is_traced
         if not is_alike or not is_pending(base):
             return None
         are_logits = logits.are_logits(base)
-        if not (are_logits or projection.is_waiting_in(base)):
+        if not (are_logits or projection.has_pending_product(base)):
             return None
         if (meta := views.view_meta(func, args, kwargs)) is None:
             return None
@@ -136,7 +140,6 @@ class FusionMode(TorchFunctionMode):
         return result
 
     def defer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """The result of a call, usually not yet computed, or None if torch has to run it now."""
         if (parsed := parse(func, args, kwargs, self.state)) is None:
             return None
         arguments, operands, meta = parsed
@@ -147,35 +150,38 @@ class FusionMode(TorchFunctionMode):
         ):
             return None
         target = arguments[0]
-        if meta.inplace and is_pending(target) and (target.is_aliased or target.is_sealed):
+        if (
+            meta.inplace
+            and is_pending(target)
+            and (target.is_aliased or target.reads_only_snapshots)
+        ):
             return None
         expr = Expr(self, func, arguments, tuple(kwargs), operands, meta)
         if self.recorder is not None:
             expr.path = self.recorder.path
-        if expr.depth > 1 and (earlier := cannot_wait_for(expr)):
+        if expr.depth > 1 and (earlier := calls_to_compute_now(expr)):
             for each in earlier:
                 each.compute()
-            if meta.inplace:  # Its target may be real by now.
+            if meta.inplace:  # The tensor that it writes to may have been computed just now.
                 return None
             expr.refresh()
-        if expr.writes:
+        if expr.writes_real_tensor:
             self._flush_readers(args[:1])
             return expr.compute()
         result = expr.defer(args[0] if meta.inplace else None)
         if not meta.inplace:
             self._pending.append(weakref.ref(result))
-        if len(self._pending) > _MOST_PENDING and len(live := self._live()) > _MOST_PENDING:
+        if len(self._pending) > _MAX_PENDING and len(live := self._pending_exprs()) > _MAX_PENDING:
             live[0].compute()
         return result if self.defers else expr.compute()
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], is_kernel: bool = False) -> Any:
-        """Make a call now, on real tensors, after all deferred calls that it could disturb."""
         if not (self._pending or torch.is_grad_enabled() or func in EXPOSES_MEMORY):
             return func(*args, **kwargs)
         tensors = tensors_in([*args, *kwargs.values()] if kwargs else args)
         with without_torch_function():
             if self._pending:
-                self._follow_state()
+                self._update_state()
                 for each in tensors:
                     if type(each) is Deferred:
                         each.nonlin_expr.compute()
@@ -183,7 +189,8 @@ class FusionMode(TorchFunctionMode):
                     self.flush()
                 elif func not in READS_ONLY or "out" in kwargs:
                     self._flush_readers(tensors)
-            # A checkpoint's second run has no mode, and must recompute what its first run did.
+            # A checkpoint's recomputation has no mode, and must save the same tensors as its
+            # forward.
             is_repeated = func in READS_ADDRESS and guard.saved_tensor_hooks() != self._hooks
             if func in EXPOSES_MEMORY and not is_repeated:
                 for each in tensors:
@@ -191,8 +198,8 @@ class FusionMode(TorchFunctionMode):
                         recompute.mark_exposed(each)
                         if func in MAKES_ARRAY:
                             self._shared.add(each.untyped_storage())
-            saving = _NOTHING if func in RUNS_BACKWARD else self.saving(tensors, is_kernel)
-        with saving:
+            hooks = _NO_CONTEXT if func in RUNS_BACKWARD else self.recomputing(tensors, is_kernel)
+        with hooks:
             return func(*args, **kwargs)
 
     def run_function(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -203,15 +210,14 @@ class FusionMode(TorchFunctionMode):
         finally:
             self._functions_entered -= 1
 
-    def saving(self, inputs: Sequence[Any], is_kernel: bool = False) -> AbstractContextManager:
-        """For an operation on `inputs`: those that kernels have made are recomputed, not saved."""
+    def recomputing(self, inputs: Sequence[Any], is_kernel: bool = False) -> AbstractContextManager:
         if not torch.is_grad_enabled():
-            return _NOTHING
-        # A kernel's inputs are unpacked twice, which other hooks may not allow.
+            return _NO_CONTEXT
+        # A kernel's inputs are unpacked twice, which other saved-tensor hooks may not allow.
         is_needed = recompute.note_edits(inputs) or is_kernel
         is_needed = is_needed and (self._computing is not None or self.is_active)
         is_possible = is_needed and internals.allows_saved_tensor_hooks()
-        return recompute.recomputing(self._since) if is_possible else _NOTHING
+        return recompute.recomputing(self._since) if is_possible else _NO_CONTEXT
 
     def costs_nothing_to_save(self, tensor: Tensor) -> bool:
         return recompute.costs_nothing_to_save(tensor, self._since)
@@ -220,79 +226,87 @@ class FusionMode(TorchFunctionMode):
         if (outer := self._computing) is not None and outer == expr.state:
             return evaluate(expr)
         is_same = settings_now() == expr.state
-        with without_torch_function(), _NOTHING if is_same else expr.state.restored():
+        with without_torch_function(), _NO_CONTEXT if is_same else expr.state.restored():
             self._computing = expr.state
             try:
                 require_unchanged(expr)
                 result = evaluate(expr)
             except BaseException:
-                self._leave_hooks()
+                self._drop_saved_tensor_hooks()
                 raise
             finally:
                 self._computing = outer
             if outer is None:
                 self.refresh()
-                if self._has_finished:  # No mode would see a write to what has just become real.
+                if self._has_finished:  # No mode is open to see a write to the new result.
                     self.flush()
         return result
 
     def refresh(self) -> None:
-        for expr in self._live():
+        for expr in self._pending_exprs():
             expr.refresh()
 
-    def note(self, calls: Sequence[Expr], name: Callable[[], str], reason: str) -> None:
-        """Tell the report, if one is being recorded, that a kernel has run these calls."""
+    def report_kernel(
+        self,
+        calls: Sequence[Expr],
+        name: str | Callable[[], str],
+        reason: str,
+        category: Category = Category.FORMULA,
+    ) -> None:
         if self.recorder is not None:
-            self.recorder.add([call.path for call in calls], name(), reason)
+            text = name if isinstance(name, str) else name()
+            self.recorder.add([call.path for call in calls], text, reason, category)
 
     def flush(self) -> None:
-        """Compute all that the user's code can still reach, unless no write can affect it."""
-        for expr in self._live():
-            if not expr.is_sealed:
+        """Compute every deferred tensor that user code holds, unless it reads only snapshots."""
+        for expr in self._pending_exprs():
+            if not expr.reads_only_snapshots:
                 expr.compute()
 
     def finish(self) -> None:
-        """The module has returned. Only logits go on waiting, if a loss has come or may come."""
+        """After the module returns, compute all but logits that have or may get a loss."""
         with without_torch_function():
-            can_wait = self.defers and not patches.is_inside_function()
-            for expr in self._live():
+            can_stay_deferred = self.defers and not patches.is_inside_function()
+            for expr in self._pending_exprs():
                 chain = logits.chain_of(expr) if is_pending(expr) else None
                 has_loss = chain is not None and any(call.has_loss for call in chain)
-                may_get_one = chain and expr.meta.result.requires_grad and logits.are_logits(expr)
-                if not (can_wait and (has_loss or may_get_one)):
+                may_get_loss = chain and expr.meta.result.requires_grad and logits.are_logits(expr)
+                if not (can_stay_deferred and (has_loss or may_get_loss)):
                     expr.compute()
-                elif not expr.is_sealed:
-                    logits.seal(expr)
+                elif not expr.reads_only_snapshots:
+                    logits.snapshot_inputs(expr)
                     self.refresh()
             self._has_finished, self._hooks, self.unbound = True, None, {}
             _finished.add(self)
             self.flush()
 
     def abandon(self, error: BaseException) -> None:
-        """The module's call has raised, as a checkpoint's does once it has all that it needs."""
+        """Clean up after the module raised, as a checkpoint does to end its recomputation early."""
         if type(error).__name__ == "_StopRecomputationError":
-            traceback.clear_frames(error.__traceback__)  # Their variables need not be computed.
-        self._leave_hooks()
-        with suppress(Exception):  # Such as the same lack of memory again.
+            # So their local variables are not computed.
+            traceback.clear_frames(error.__traceback__)
+        self._drop_saved_tensor_hooks()
+        with suppress(Exception):  # For example, running out of memory again.
             self.flush()
 
-    def _leave_hooks(self) -> None:
-        """A checkpoint that has raised takes no more tensors."""
-        for expr in self._live():
+    def _drop_saved_tensor_hooks(self) -> None:
+        """A checkpoint that has raised accepts no more tensors, so pending calls must skip it."""
+        for expr in self._pending_exprs():
             expr.state = expr.state._replace(hooks=None)
 
-    def _live(self) -> list[Expr]:
+    def _pending_exprs(self) -> list[Expr]:
         self._pending = [each for each in self._pending if type(each()) is Deferred]
         return [each().nonlin_expr for each in self._pending]  # type: ignore[union-attr]
 
-    def _follow_state(self) -> None:
+    def _update_state(self) -> None:
+        """Compute the pending calls if grad mode, autocast, hooks or the stream have changed."""
         if (settings := settings_now()) != self.state:
             self.flush()
             self.state = State(*settings)
 
     def _flush_readers(self, tensors: Sequence[Tensor]) -> None:
-        """Compute the deferred calls that read memory which these tensors share."""
-        if tensors and (live := self._live()):
+        """Compute the pending calls that read the storage of any of these tensors."""
+        if tensors and (live := self._pending_exprs()):
             is_known = all(
                 type(t) in (Tensor, Parameter) and internals.has_storage(t) for t in tensors
             )
@@ -305,10 +319,13 @@ class FusionMode(TorchFunctionMode):
 
 @never_compiled(with_callees=True)
 def compute_for_unseen_code() -> None:
-    """Code that no mode sees is about to run. It may be the loss that logits are waiting for."""
+    """Compute pending calls before code that no mode sees runs.
+
+    That code may be a loss, so logits that have none yet are computed too.
+    """
     if mode := current_mode():
         mode.flush()
-    for expr in [expr for each in list(_finished) for expr in each._live()]:
+    for expr in [expr for each in list(_finished) for expr in each._pending_exprs()]:
         if is_pending(expr) and not any(call.has_loss for call in expr.graph()):
             expr.compute()
 

@@ -1,4 +1,4 @@
-"""Naming a formula after the catalogue member that it equals."""
+"""Naming a formula after the catalogue activation that it equals."""
 
 import contextlib
 import functools
@@ -19,13 +19,13 @@ from nonlin.formula.rewrites import stabilise
 from nonlin.kernels.plain import evaluate
 from nonlin.ops import pointwise
 
-# Values for a formula's parameters that no catalogue member has as a default.
+# Parameter values that no catalogue activation has as a default.
 _TRIAL_VALUES = (0.37, 0.61, 0.83, 1.19)
 
 
 @functools.lru_cache(maxsize=256)
 def name_of(formula: Formula) -> str:
-    """The name of the catalogue member with the same values everywhere, or the formula's text."""
+    """The name of the catalogue activation with the same values, or else the formula's text."""
     count = len(formula.parameters)
     if count > len(_TRIAL_VALUES) or formula.reduces:
         return formula.text
@@ -38,7 +38,7 @@ def name_of(formula: Formula) -> str:
 
 
 def name_with_values(formula: Formula, values: Sequence[Any]) -> str:
-    """The name of a formula, a gate or a norm, whose variables have these values."""
+    """The name of a formula, a gate or a norm whose variables have these values."""
     pairs = list(zip(formula.variables, values, strict=True))
     numbers = {variable: constant(value) for variable, value in pairs if type(value) is float}
     if formula.reduces:
@@ -51,7 +51,7 @@ def name_with_values(formula: Formula, values: Sequence[Any]) -> str:
 
 
 def _norm_name(formula: Formula, values: Sequence[float]) -> str:
-    """Which norm it is, but for a factor and a shift."""
+    """The name of the norm that the formula computes, up to a scale and a shift."""
     rows = _points()[:192].view(4, -1) * 10
     with_count = Formula([*formula.variables, COUNT], formula.outputs)
     found = evaluate(with_count.key, [rows, *values[1:], float(rows.shape[1])], rows.dtype)
@@ -63,7 +63,7 @@ def _norm_name(formula: Formula, values: Sequence[float]) -> str:
 
 
 def _points() -> Tensor:
-    """Eighths, where kinks lie, and tails, without which relu6 would pass for relu."""
+    """Test points: multiples of 1/8, where kinks lie, and the tails, which tell relu6 from relu."""
     centre = torch.arange(-96, 97, dtype=torch.float64, device="cpu") / 8
     magnitudes = torch.logspace(-3, 4, 43, dtype=torch.float64, device="cpu")
     return torch.cat([centre, magnitudes, -magnitudes])
@@ -71,20 +71,20 @@ def _points() -> Tensor:
 
 @functools.cache
 def _catalogue_values(count: int) -> list[tuple[str, Tensor]]:
-    # Members that must be given their parameters come first: with a learned slope it is prelu.
-    # Then the shorter name is the usual one: elu, where celu has the same values.
+    # Activations with required parameters come first: with a learned slope, the name is prelu. Then
+    # the shorter name wins: elu, where celu has the same values.
     ordered = sorted(names(), key=lambda name: (None not in get(name).defaults.values(), len(name)))
-    return [(name, values) for name in ordered for values in _member_values(name, count)]
+    return [(name, values) for name in ordered for values in _activation_values(name, count)]
 
 
-def _member_values(name: str, count: int) -> Iterator[Tensor]:
-    """A member's values for each way of handing it `count` parameters."""
-    member = get(name)
+def _activation_values(name: str, count: int) -> Iterator[Tensor]:
+    """An activation's values for each assignment of `count` trial values to its parameters."""
+    activation = get(name)
     x = _points()
-    if count == 0 and None not in member.defaults.values():
-        yield member(x)
-    elif count == len(member.defaults):
+    if count == 0 and None not in activation.defaults.values():
+        yield activation(x)
+    elif count == len(activation.defaults):
         trial = torch.tensor(_TRIAL_VALUES[:count], dtype=x.dtype, device=x.device)
         for order in itertools.permutations(trial):
             with contextlib.suppress(ValueError):  # Such as a lower bound above the upper one.
-                yield member(x, **dict(zip(member.defaults, order, strict=True)))
+                yield activation(x, **dict(zip(activation.defaults, order, strict=True)))

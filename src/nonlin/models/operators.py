@@ -1,4 +1,4 @@
-"""The calls that can be deferred, and the graph of each: pointwise ones, casts and reductions."""
+"""The calls that can be deferred (pointwise, casts, reductions), and the graph of each."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,14 +20,14 @@ from nonlin.ops.moments import AFFINE
 
 CASTS = frozenset({Tensor.to, Tensor.type, Tensor.float, Tensor.half, Tensor.bfloat16})
 
-# These alias, draw random numbers, or give a tensor a shape of their own.
+# These alias their input, draw random numbers or reshape an argument.
 _NOT_POINTWISE = {"clone", "detach", "positive", "float", "bool", "prelu", "rrelu"}
 _OPERATORS = """
     add radd iadd sub rsub isub mul rmul imul truediv rdiv rtruediv itruediv idiv pow rpow ipow
     neg abs lt le gt ge eq ne and or invert
 """.split()  # noqa: SIM905
-# Rounding an operand differently could move the result a whole step.
-_JUMPS = frozenset({"lt", "le", "eq", "floor", "round", "sign"})
+# Discontinuous primitives: a different rounding of an operand could change the result by a step.
+_DISCONTINUOUS = frozenset({"lt", "le", "eq", "floor", "round", "sign"})
 _CONTINUOUS = frozenset(ACTIVATIONS) - {"threshold", "hardshrink"}
 
 
@@ -39,7 +39,7 @@ def _torch_functions() -> frozenset[Any]:
 
 
 def _reductions() -> dict[Any, Callable[..., Node]]:
-    """torch's softmax is one kernel as it is."""
+    """The reductions along rows. Softmax is left out, because torch's is already one kernel."""
     names = ALONG_ROWS.keys() - {"softmax"}
     found = {
         getattr(p, name): name for p in (torch, Tensor, F) for name in names if hasattr(p, name)
@@ -55,7 +55,7 @@ DEFERRABLE = POINTWISE | CASTS | {*REDUCTIONS, F.linear, Tensor.contiguous}
 
 
 class SeededDropout:
-    """Dropout with the seeds drawn at its call, so that its mask is the same however it runs."""
+    """Dropout with seeds drawn at call time, so that deferring does not change the mask."""
 
     def __init__(self, p: float, seeds: Sequence[Any], inplace: bool) -> None:
         self.p, self.seeds, self.inplace = p, seeds, inplace
@@ -66,7 +66,7 @@ class SeededDropout:
 
 
 def normalised(x: Any, mean: Any, scale: Any, shift: Any) -> Any:
-    """What is left of a norm once its statistics are known. Like the norm, it saves its input."""
+    """The pointwise part of a norm, given its statistics. Like the norm, it saves its input."""
     if isinstance(x, Traced):
         return (x - mean) * scale + shift
     return pointwise(AFFINE, x, mean, scale, shift)
@@ -80,9 +80,9 @@ def argument(index: int) -> Node:
 def graph_of(
     func: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str], example: Tensor | None
 ) -> Node:
-    """What the call computes from the arguments that are nodes. The last few have `names`.
+    """The call's expression graph over the arguments that are nodes. The last few have `names`.
 
-    It raises FormulaError or TypeError if no kernel computes that.
+    Raises FormulaError or TypeError if no kernel can compute it.
     """
     if func in REDUCTIONS:
         assert example is not None
@@ -93,7 +93,7 @@ def graph_of(
         run = func if type(func) is DispatchCache else lambda *a, **k: call_traced(func, a, k)
         result = call_with(run, given, names)
     if not isinstance(result, Traced):
-        raise TypeError("It does not give one tensor.")
+        raise TypeError("The call does not return a single tensor.")
     return recording.node(result)
 
 
@@ -103,15 +103,15 @@ def cast_of(node: Node, source: torch.dtype, target: torch.dtype) -> Node:
     return Node("float", node) if target == torch.float32 else Node("narrow", node, value=target)
 
 
-def jumps(func: Any, nodes: Sequence[Node]) -> bool:
+def is_discontinuous(func: Any, nodes: Sequence[Node]) -> bool:
     is_continuous = getattr(func, "__name__", "").strip("_") in _CONTINUOUS or func in REDUCTIONS
     is_choice = getattr(func, "__name__", "").startswith(("where", "masked_fill"))
     is_own = type(func) is DispatchCache
-    return not (is_continuous or is_choice or is_own) and any(n.op in _JUMPS for n in nodes)
+    return not (is_continuous or is_choice or is_own) and any(n.op in _DISCONTINUOUS for n in nodes)
 
 
 def call_with(function: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str]) -> Any:
-    """Call it with the last few arguments by name."""
+    """Call the function, passing the last `len(names)` arguments as keywords."""
     if not names:
         return function(*arguments)
     count = len(arguments) - len(names)

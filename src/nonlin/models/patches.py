@@ -1,4 +1,4 @@
-"""Wrapping and stepping around the parts of torch that no public hook reaches."""
+"""Patches and helpers for the parts of torch that have no public hook."""
 
 import functools
 import sys
@@ -18,12 +18,12 @@ from nonlin.ops import guard
 from nonlin.ops.guard import never_compiled
 
 _DYNAMIC_LENGTH = 2048
-# Otherwise it is a Python method, which ends in a call of `super().apply`.
+# If not, `Function.apply` is a Python method that ends in a call of `super().apply`.
 _APPLY_IS_BUILTIN = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
 
 def has_one_user(storage: torch.UntypedStorage) -> bool:
-    """Whether only one tensor has it. The Python object counts too."""
+    """Whether only one tensor uses the storage. The count includes the Python storage object."""
     return internals.storage_use_count(storage._cdata) <= 2
 
 
@@ -37,18 +37,18 @@ def is_inside_function() -> bool:
 
 
 def replace_mode(old: object, new: object) -> None:
-    """Either may be None. `new` sees a call last, after the user's modes have had their say."""
+    """Replace a function mode. Either may be None. `new` sees each call after the user's modes."""
     count = internals.function_mode_count()
     modes = [internals.pop_function_mode() for _ in range(count)][::-1]
     modes = [mode for mode in modes if mode is not old]
-    if new is not None:  # torch.device insists on the bottom of the stack.
+    if new is not None:  # torch.device's mode must stay at the bottom of the stack.
         modes.insert(sum(isinstance(mode, internals.DeviceContext) for mode in modes[:1]), new)
     for mode in modes:
         internals.push_function_mode(mode)
 
 
 def intercept_functions(intercept: Callable[..., Any]) -> None:
-    """Send each `autograd.Function` through `intercept(apply, args, kwargs)`. No mode sees them."""
+    """Route every `autograd.Function.apply` through `intercept(apply, args, kwargs)`."""
 
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return intercept(MethodType(_apply_in_cpp, cls), args, kwargs)
@@ -60,11 +60,11 @@ def intercept_functions(intercept: Callable[..., Any]) -> None:
 
 
 def intercept_bound_functions(before: Callable[[], None], around: Callable[..., Any]) -> None:
-    """For `op = Function.apply`, bound before `intercept_functions`, where that is a C++ method.
+    """Intercept an `op = Function.apply` that was bound to the C++ method before our patch.
 
-    Only its reads of the class's attributes show such a call. It reads `setup_context` before it
-    looks at its inputs, which calls `before()`. It reads `_backward_cls` and then the `forward`
-    that it runs, which becomes `around(forward, *args, **kwargs)`.
+    Such a call is visible only through the class attributes that it reads. It reads `setup_context`
+    before it looks at its inputs, and that read calls `before()`. It then reads `_backward_cls` and
+    `forward`, and gets `around(forward, *args, **kwargs)` in place of `forward`.
     """
     starting = threading.local()
 
@@ -93,7 +93,7 @@ def intercept_bound_functions(before: Callable[[], None], around: Callable[..., 
         finally:
             cls.__class__ = metaclass
 
-    # With a `__getattribute__` in their place, `torch.compile` would refuse to trace `op`.
+    # These are properties because `torch.compile` would not trace `op` with a `__getattribute__`.
     for name in guard.WATCHED_ATTRIBUTES if _APPLY_IS_BUILTIN else ():
         setter, deleter = (functools.partial(write, each, name) for each in (setattr, delattr))
         setattr(FunctionMeta, name, property(functools.partial(read, name), setter, deleter))
@@ -105,10 +105,11 @@ def _apply_in_cpp(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def before_unseen_calls(callback: Callable[[], None]) -> None:
-    """Call this before TorchScript runs, and before a checkpoint saves an input."""
+    """Call `callback` before TorchScript runs, and before a checkpoint saves an input."""
 
     def wrap(place: object, name: str) -> None:
-        if original := getattr(place, name, None):  # Older checkpoints use a Function.
+        # In older torch, checkpoints save their inputs through a Function.
+        if original := getattr(place, name, None):
 
             @functools.wraps(original)
             def after_callback(*args: Any, **kwargs: Any) -> Any:
@@ -123,7 +124,7 @@ def before_unseen_calls(callback: Callable[[], None]) -> None:
 
 
 def before_compiled_code(callback: Callable[[], None]) -> None:
-    """Call this whenever a function that `torch.compile` has wrapped is entered."""
+    """Call `callback` whenever a function that `torch.compile` has wrapped is entered."""
     if (choose := internals.optional(internals.CHOOSE_COMPILER)) is None:
         return
 
@@ -136,11 +137,11 @@ def before_compiled_code(callback: Callable[[], None]) -> None:
 
 
 def wrap_current_backend(wrapper: Callable[..., Any]) -> None:
-    """The graph that Dynamo is tracing goes to `wrapper(backend, graph, inputs)`, once."""
+    """Send the graph that Dynamo is tracing to `wrapper(backend, graph, inputs)`, once."""
     if (output := internals.current_compiler_output()) is None:
         return
     backend = output.compiler_fn
-    # An exported or precompiled graph has to stand alone.
+    # An exported or precompiled graph must run without nonlin.
     if not (output.export or output.package or hasattr(backend, "is_nonlins")):
         output.compiler_fn = functools.partial(wrapper, backend)
         vars(output.compiler_fn).update(is_nonlins=True, __name__=getattr(backend, "__name__", ""))
@@ -152,13 +153,16 @@ def forget_compiled_graphs() -> None:
 
 
 def is_fake(value: object) -> TypeGuard[Tensor]:
-    """Whether it stands for a plain tensor in a trace, and not for a subclass or a transform's."""
+    """Whether the value is a FakeTensor for a plain tensor, not for a subclass or a transform's."""
     return type(value) is internals.FakeTensor
 
 
 def size_hint(length: int | torch.SymInt) -> int:
-    """One graph serves all values of a dynamic length, so it counts as long. One that depends on
-    data counts as zero."""
+    """A size to compare with thresholds.
+
+    A dynamic size counts as large, since one graph serves all its values. A data-dependent size
+    counts as zero.
+    """
     if (fixed := length if isinstance(length, int) else length.node.maybe_as_int()) is not None:
         return fixed
     hint = length.node.hint  # type: ignore[union-attr]
@@ -167,7 +171,7 @@ def size_hint(length: int | torch.SymInt) -> int:
 
 @contextmanager
 def only_saved_tensor_hooks(hooks: guard.Hooks | None) -> Iterator[None]:
-    """For the body, these take the place of all that are active."""
+    """Run the body with these saved-tensor hooks in place of all active ones."""
     hidden = []
     while top := guard.saved_tensor_hooks():
         hidden.append(top)
@@ -185,6 +189,6 @@ def only_saved_tensor_hooks(hooks: guard.Hooks | None) -> Iterator[None]:
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    """No dispatch mode or `torch.func` transform sees the body."""
+    """Run the body with dispatch modes and `torch.func` transforms turned off."""
     with internals.without_dispatch_modes(), internals.without_transform_stack():
         yield

@@ -1,4 +1,4 @@
-"""Noting, for a report, which kernels run and in which module."""
+"""Recording which kernels run in which module, for the report."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nonlin.models.thresholds import Category
 from nonlin.ops.guard import function_modes
 
 RECORDER: ContextVar["Recorder | None"] = ContextVar("nonlin recorder", default=None)
@@ -16,10 +17,10 @@ RECORDER: ContextVar["Recorder | None"] = ContextVar("nonlin recorder", default=
 
 class Recorder:
     def __init__(self) -> None:
-        # For each module's path and each formula's name, why its kernel gains.
-        self.kernels: dict[tuple[str, str], str] = {}
-        # The modules whose calls were followed, and those that had a share in a kernel.
-        self.followed: set[str] = set()
+        # The reason and category of each kernel, by module path and formula name.
+        self.kernels: dict[tuple[str, str], tuple[str, Category]] = {}
+        # The modules that ran under an active mode, and those with a call that a kernel replaced.
+        self.under_mode: set[str] = set()
         self.fused: set[str] = set()
         # For each module that ran, the dtype and size of its first input, if that was a tensor.
         self.inputs: dict[str, tuple[torch.dtype, int] | None] = {}
@@ -27,18 +28,19 @@ class Recorder:
 
     @property
     def path(self) -> str:
+        """The path of the module that is running."""
         return self._running[-1]
 
-    def add(self, paths: Sequence[str], name: str, reason: str) -> None:
-        """A kernel counts for the smallest module that made all its calls, or else for this one."""
+    def add(self, paths: Sequence[str], name: str, reason: str, category: Category) -> None:
+        """List a kernel under the innermost module that has all `paths`, or the running one."""
         paths = paths or [self.path]
         steps = zip(*[path.split(".") for path in paths], strict=False)
         common = ".".join(names[0] for names in takewhile(lambda s: len(set(s)) == 1, steps))
-        self.kernels[common, name] = reason
+        self.kernels[common, name] = reason, category
         self.fused.update(paths)
 
     @contextmanager
-    def following(self, model: nn.Module) -> Iterator[None]:
+    def recording(self, model: nn.Module) -> Iterator[None]:
         paths = {module: path for path, module in model.named_modules()}
 
         def enter(module: nn.Module, args: Any) -> None:
@@ -46,7 +48,7 @@ class Recorder:
                 return
             self._running.append(paths[module])
             if any(getattr(mode, "recorder", None) and mode.is_active for mode in function_modes()):
-                self.followed.add(self.path)
+                self.under_mode.add(self.path)
             x = args[0] if args and isinstance(args[0], Tensor) else None
             self.inputs[self.path] = None if x is None else (x.dtype, x.numel())
 

@@ -1,4 +1,4 @@
-"""Changing an activation that a module calls as a function, by giving the module a subclass."""
+"""Swapping an activation that a module calls as a function, by giving the module a subclass."""
 
 import functools
 from collections.abc import Callable
@@ -12,17 +12,16 @@ from nonlin.activations.activation import Activation
 from nonlin.models import frames
 from nonlin.models.interception import AMBIGUOUS, Call, Interceptor
 from nonlin.models.naming import name_of
-from nonlin.models.source import words_in_forward
+from nonlin.models.source import names_in_forward
 from nonlin.ops.observing import unobserved_by
 from nonlin.workloads.preserving import set_class
 
 _RECIPE = "_nonlin_redirections"
-_CHILDREN = frames.CHECKPOINTS_AND_CHILDREN - frames.CHECKPOINTS
 
 
 @dataclass(frozen=True)
 class Redirection:
-    """Calls that compute one of `old` are to apply `new`."""
+    """Calls of any activation named in `old` are replaced by `new`."""
 
     old: frozenset[str]
     new: Activation
@@ -34,18 +33,19 @@ class Redirection:
 
 
 class _Redirecting(Interceptor):
-    def __init__(self, redirections: tuple[Redirection, ...], mark: int) -> None:
+    def __init__(self, redirections: tuple[Redirection, ...], frame_id: int) -> None:
         super().__init__()
-        self.redirections, self.mark = redirections, mark
+        self.redirections, self.frame_id = redirections, frame_id
 
     def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
         new = None
-        for each in self.redirections if frames.is_beneath(self.mark, _CHILDREN) else ():
+        is_own_call = frames.is_called_from(self.frame_id, frames.MODULE_CALLS)
+        for each in self.redirections if is_own_call else ():
             if each.covers(call) if new is None else identity_of(new) in each.old:
                 new = each.new
         if new is None:
             return run()
-        if not frames.is_beneath(self.mark, frames.CHECKPOINTS):
+        if not frames.is_called_from(self.frame_id, frames.CHECKPOINTS):
             raise RuntimeError(
                 "A swapped activation is called inside a checkpointed function or an "
                 "autograd.Function, whose backward would use the old one. Make it a module."
@@ -57,7 +57,7 @@ class _Redirecting(Interceptor):
 
 
 def redirect(module: nn.Module, redirection: Redirection) -> None:
-    """The class keeps its name."""
+    """Give the module a subclass, with the same name, that applies this redirection too."""
     redirections = (*redirections_of(module), redirection)
     set_class(module, _redirected(original_class(module), redirections))
 
@@ -71,14 +71,15 @@ def redirections_of(module: nn.Module) -> tuple[Redirection, ...]:
 
 
 def functions_named(module: nn.Module) -> set[str]:
-    """The names that the module's code may call, with what earlier swaps made of them."""
-    words = {word.strip("_") for word in words_in_forward(original_class(module))}
+    """The function names in the module's forward, updated for earlier swaps."""
+    mentioned = {word.strip("_") for word in names_in_forward(original_class(module))}
     for each in redirections_of(module):
-        words = (words - each.old) | {identity_of(each.new)}
-    return words
+        mentioned = (mentioned - each.old) | {identity_of(each.new)}
+    return mentioned
 
 
 def identity_of(activation: Activation) -> str:
+    """The catalogue name of what an activation computes by default, or its formula's text."""
     return name_of(activation.usual_formula or activation.formula)
 
 
@@ -88,9 +89,10 @@ def _redirected(
 ) -> type[nn.Module]:
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # Which call is whose is read from the frames.
+        # The mode reads the Python stack, which compiled code does not have.
+        if torch.compiler.is_compiling():
             return torch.compiler.disable(forward)(self, *args, **kwargs)
-        with _Redirecting(redirections, frames.here()).listening():
+        with _Redirecting(redirections, frames.caller_frame_id()).listening():
             return original.forward(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -101,7 +103,7 @@ def _redirected(
 
     members = {
         "forward": functools.wraps(original.forward)(forward),
-        "__module__": original.__module__,  # transformers tells its own classes by this.
+        "__module__": original.__module__,  # transformers recognises its classes by this.
         _RECIPE: (original, redirections),
         "__reduce_ex__": reduce,
         "__prepare_scriptable__": refuse_script,
@@ -110,5 +112,5 @@ def _redirected(
 
 
 def blank_instance(original: type, redirections: tuple[Redirection, ...]) -> nn.Module:
-    """Where copying and unpickling start from. Saved models refer to this function by name."""
+    """An empty instance for copying and unpickling. Pickles refer to this function by name."""
     return object.__new__(_redirected(original, redirections))

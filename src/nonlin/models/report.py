@@ -1,4 +1,4 @@
-"""What `accelerate` changed, what it left, and why."""
+"""The report of `accelerate`: which modules get kernels, which do not, and why."""
 
 import re
 from collections import defaultdict
@@ -10,30 +10,32 @@ from nonlin.display import Report, Table
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One module. `formula` is a catalogue name, a formula's text, or None if it has none."""
+class ModuleEntry:
+    """One module. `formula` is a catalogue name, a formula's text, or None if it has neither."""
 
     path: str
     kind: str
     formula: str | None
     reason: str
-    # The smallest tensor that gets a kernel on the CPU, or None for a module that was left.
+    # The smallest tensor that gets a kernel on the CPU, or None if the module gets no kernel.
     min_elements: int | None = None
 
 
 class AccelerationReport(Report):
-    """The modules that were `changed` and those that were `left`, each a list of entries."""
+    """`changed` lists the modules that get a kernel, and `left` those that do not."""
 
     title = "nonlin accelerate"
 
-    def __init__(self, entries: Sequence[Entry], model: str, has_run: bool, may_drop: bool) -> None:
+    def __init__(
+        self, entries: Sequence[ModuleEntry], model: str, has_run: bool, may_drop: bool
+    ) -> None:
         self.changed = [entry for entry in entries if entry.min_elements is not None]
         self.left = [entry for entry in entries if entry.min_elements is None]
         self.model = model
-        # Whether the entries tell what ran on example inputs, and not what is expected to.
+        # True if the entries describe a run on example inputs, and False if they are predictions.
         self.has_run = has_run
         # Whether a seed may now give other dropout masks than it gave before.
-        self.changes_random_stream = may_drop or any(e.formula == "dropout" for e in self.changed)
+        self.changes_random_stream = may_drop
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -57,7 +59,7 @@ class AccelerationReport(Report):
         if not self.has_run:
             notes.append(
                 "Gates and formulas written inline are fused too, and small inputs run as before. "
-                "accelerate(model, inputs=...) tells what runs."
+                "accelerate(model, inputs=...) shows which kernels run."
             )
         if self.changes_random_stream:
             notes.append(
@@ -67,7 +69,7 @@ class AccelerationReport(Report):
         return notes
 
 
-def _table(title: str, entries: Sequence[Entry], notes: Sequence[str] = ()) -> Table:
+def _table(title: str, entries: Sequence[ModuleEntry], notes: Sequence[str] = ()) -> Table:
     rows = [
         (where, count, entry.kind, entry.formula, entry.reason)
         for entry, where, count in _groups(entries)
@@ -75,8 +77,8 @@ def _table(title: str, entries: Sequence[Entry], notes: Sequence[str] = ()) -> T
     return Table(title, ("modules", "count", "class", "computes", "why"), rows, notes)
 
 
-def _groups(entries: Sequence[Entry]) -> list[tuple[Entry, str, int]]:
-    """Entries that differ only in their place, each kind with its places and their number."""
+def _groups(entries: Sequence[ModuleEntry]) -> list[tuple[ModuleEntry, str, int]]:
+    """Group entries that differ only in their path: an entry, a path pattern and a count each."""
     paths = defaultdict(list)
     for entry in entries:
         paths[replace(entry, path="")].append(entry.path)

@@ -1,4 +1,4 @@
-"""A tensor's present values, safe from any later write. A weight is not copied until that write."""
+"""Snapshots of tensors, which later writes do not affect. A weight's snapshot is copy-on-write."""
 
 import functools
 from contextlib import suppress
@@ -23,7 +23,7 @@ def is_snapshot(tensor: Tensor) -> bool:
 
 
 def take(tensor: Tensor, is_private: bool, is_weight: bool) -> Tensor:
-    """Gradients pass through it. A private tensor is safe as it is."""
+    """A differentiable snapshot. A private tensor, which no user code holds, is not copied."""
     if is_snapshot(tensor):
         return tensor
     shared = _copy_on_write(tensor) if is_weight and not is_private else None
@@ -33,7 +33,7 @@ def take(tensor: Tensor, is_private: bool, is_weight: bool) -> Tensor:
 
 
 def make_shareable(weight: nn.Parameter) -> None:
-    """Move a weight that is mapped from a file into memory of its own, unless it has aliases."""
+    """Copy a file-mapped weight that has no aliases to ordinary memory, for copy-on-write."""
     if type(weight) is nn.Parameter and weight.is_cpu and weight.layout == torch.strided:
         storage = weight.untyped_storage()
         if not (storage.resizable() or storage.is_shared()) and patches.has_one_user(storage):
@@ -42,24 +42,30 @@ def make_shareable(weight: nn.Parameter) -> None:
 
 
 def _copy_on_write(tensor: Tensor) -> Tensor | None:
-    """The writer gets a new address, which an array, a CUDA graph or a flat buffer would miss."""
+    """A lazy clone, or None where that is unsafe.
+
+    Writing moves the original to a new address, which an array, a CUDA graph or a flat buffer would
+    not notice.
+    """
     storage = tensor.untyped_storage()
     if not storage.resizable() or storage.nbytes() != tensor.nbytes:
         return None
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
-    _copy_in_time()
+    _install_copy_hooks()
     _shared.add(storage)
-    with suppress(RuntimeError):  # Memory that is not the allocator's own, as between processes.
+    # The allocator does not own the memory, as when processes share it.
+    with suppress(RuntimeError):
         return internals.lazy_clone(tensor)
     return None
 
 
 @functools.cache
-def _copy_in_time() -> None:
-    """Before a step the snapshots take the copy, so that the weights keep their addresses.
+def _install_copy_hooks() -> None:
+    """Make snapshots copy before an optimiser step, so that the weights keep their addresses.
 
-    torch cannot resize a storage that is still copy-on-write, as FSDP does to free a weight.
+    Also end copy-on-write before a storage is resized, as FSDP does to free a weight: torch cannot
+    resize it otherwise.
     """
     resize = torch.UntypedStorage.resize_
 

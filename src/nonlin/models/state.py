@@ -1,4 +1,4 @@
-"""The settings of a thread that decide what a call does. A deferred call keeps its own."""
+"""The thread-local settings that affect a call. A deferred call keeps those it was made with."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,9 +23,13 @@ class State(NamedTuple):
     stream: torch.Stream | None
     is_traced: bool
 
+    @property
+    def grad_mode(self) -> tuple[bool, bool]:
+        return self.grad_enabled, self.inference_mode
+
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Run the body as if it came when this state was taken."""
+        """Run the body with these settings in place of the current ones."""
         with ExitStack() as stack:
             stack.enter_context(patches.untraced())
             stack.enter_context(torch.inference_mode(self.inference_mode))
@@ -33,7 +37,7 @@ class State(NamedTuple):
             stack.enter_context(self.autocasting())
             stack.enter_context(patches.only_saved_tensor_hooks(self.hooks))
             if self.stream is not None and self.stream != torch.accelerator.current_stream():
-                # The user's own synchronisation came before this work was queued.
+                # Any synchronisation in user code ran before this work was queued, so repeat it.
                 stack.callback(torch.accelerator.current_stream().wait_stream, self.stream)
                 stack.enter_context(self.stream)
             yield
@@ -48,7 +52,7 @@ class State(NamedTuple):
 
 
 def settings_now() -> tuple[Any, ...]:
-    """The fields of a State. A plain tuple is quicker to make, and compares equal to one."""
+    """The current State as a plain tuple, which is faster to make and compares equal to one."""
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),

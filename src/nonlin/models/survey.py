@@ -1,4 +1,4 @@
-"""What a model's modules compute, as far as that shows without running the model."""
+"""Predicting which modules will get kernels, without running the model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,22 +13,40 @@ from nonlin.models.entry import Scope
 from nonlin.models.mode import FusionMode
 from nonlin.models.naming import name_with_values
 from nonlin.models.rules.dropout import REASON
-from nonlin.models.sandbox import copy_for_trial, is_small, takes_one_argument, without_consequences
-from nonlin.models.source import may_drop, words_in_forward
+from nonlin.models.sandbox import forbid_side_effects, is_small, sandbox_copy, takes_one_argument
+from nonlin.models.source import may_drop, names_in_forward
 from nonlin.models.subgraph import largest_subgraph
+from nonlin.models.thresholds import Category
 
 # torch saves the input of each of these, as a kernel does.
-_CALLED = ("gelu", "silu", "mish", "elu", "selu", "softplus", "layer_norm", "rms_norm")
+_FUNCTIONS_WITH_KERNELS = (
+    "gelu",
+    "silu",
+    "mish",
+    "elu",
+    "selu",
+    "softplus",
+    "layer_norm",
+    "rms_norm",
+)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A module computes `formula`. It gains from a kernel, or not, for `reason`."""
+    """What a module computes, and why it gets a kernel or, if `category` is None, does not."""
 
     path: str
     formula: str | None
     reason: str
-    gains: bool
+    category: Category | None
+
+    @property
+    def min_elements(self) -> int | None:
+        return None if self.category is None else self.category.min_elements
+
+
+# A finding without its path.
+type _Fields = tuple[str | None, str, Category | None]
 
 
 def survey(model: nn.Module, dropout: bool) -> Iterator[Finding]:
@@ -41,34 +59,38 @@ def survey(model: nn.Module, dropout: bool) -> Iterator[Finding]:
                 yield Finding(path, *each)
 
 
-def _from_source(module: nn.Module, dropout: bool) -> Iterator[tuple[str | None, str, bool]]:
+def _from_source(module: nn.Module, dropout: bool) -> Iterator[_Fields]:
     if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
-        yield "norm", "in training it joins its activation, whose output is recomputed", True
+        reason = "in training it is fused with its activation, whose output is recomputed"
+        yield "norm", reason, Category.CHANNEL_NORM
     if isinstance(module, nn.modules.instancenorm._InstanceNorm):
-        yield None, "InstanceNorm has no kernel", False
+        yield None, "InstanceNorm has no kernel", None
     if isinstance(module, torch.jit.ScriptModule):
-        yield None, "the calls of TorchScript cannot be followed", False
+        yield None, "calls inside TorchScript cannot be intercepted", None
         return
-    held = {getattr(each, "__name__", None) for each in vars(module).values() if callable(each)}
+    attributes = {
+        getattr(each, "__name__", None) for each in vars(module).values() if callable(each)
+    }
     cls: type = type(module)
-    words = words_in_forward(cls)
-    for name in _CALLED:
-        if name in held or name in words:
-            yield name, "it is called as a function", True
+    names = names_in_forward(cls)
+    for name in _FUNCTIONS_WITH_KERNELS:
+        if name in attributes or name in names:
+            yield name, "it is called as a function", Category.FORMULA
     if may_drop(module):
-        yield "dropout", REASON if dropout else "it was to be left alone", dropout
+        reason = REASON if dropout else "left alone, because dropout=False"
+        yield "dropout", reason, Category.DROPOUT if dropout else None
 
 
-def _as_formula(module: nn.Module) -> tuple[str, str, bool] | None:
-    """A copy of a small module is called under the mode, and what it defers is never computed."""
+def _as_formula(module: nn.Module) -> _Fields | None:
+    """Call a copy of a small module under a mode, and read the formula from the deferred calls."""
     if isinstance(module, nn.Sequential) or not takes_one_argument(module) or not is_small(module):
         return None
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            copy = copy_for_trial(module).eval()
-            with without_consequences(copy):
+            copy = sandbox_copy(module).eval()
+            with forbid_side_effects(copy):
                 return next(filter(None, (_deferred_by(copy, x) for x in _examples(copy))), None)
-    except Exception:  # Someone else's code ran on a guessed input: it may raise anything.
+    except Exception:  # The user's code ran on a guessed input, and may raise anything.
         return None
 
 
@@ -81,9 +103,9 @@ def _examples(module: nn.Module) -> Iterator[Tensor]:
         yield ones.float().requires_grad_().clone()
 
 
-def _deferred_by(module: nn.Module, x: Tensor) -> tuple[str, str, bool] | None:
+def _deferred_by(module: nn.Module, x: Tensor) -> _Fields | None:
     with Scope(None, FusionMode(dropout=False)):
-        given: Any = x * 1  # Deferred itself, so that an operation in place is too.
+        given: Any = x * 1  # A deferred input, so that in-place calls on it are deferred too.
         start: Any = given.nonlin_expr
         try:
             output = module.forward(given)
@@ -94,13 +116,14 @@ def _deferred_by(module: nn.Module, x: Tensor) -> tuple[str, str, bool] | None:
             return None
         root = output.nonlin_expr
         del output
-        start.finish(x)  # Which the formula starts from.
+        start.finish(x)  # So that the formula starts after the multiplication.
     graph = largest_subgraph(root)
-    if graph is None or graph.leaves[0] is not start or graph.pattern.inputs > 1:
+    if graph is None or graph.leaves[0] is not start or graph.pattern.input_count > 1:
         return None
     name = name_with_values(graph.pattern.formula, [*graph.leaves, *graph.numbers])
     if graph.pattern.is_cheap:
-        return name, "alone, torch runs it as fast as memory allows", False
-    if graph.pattern.holds_more:
-        return name, f"{graph.pattern.gain}, in inference: in training torch saves less", True
-    return name, graph.pattern.gain, True
+        return name, "on its own it is memory-bound, and torch is as fast", None
+    if graph.pattern.saves_more_than_torch:
+        reason = f"{graph.pattern.reason}, in inference only: in training torch saves less"
+        return name, reason, Category.FORMULA
+    return name, graph.pattern.reason, Category.FORMULA

@@ -1,4 +1,4 @@
-"""`swap`: another activation in place of one that a model has."""
+"""`swap`: replacing one of a model's activations by another."""
 
 import fnmatch
 from collections.abc import Callable, Iterable
@@ -12,8 +12,8 @@ from nonlin.activations.activation import Activation
 from nonlin.activations.registry import get
 from nonlin.display import Report, Table
 from nonlin.models.acceleration import require_module
-from nonlin.models.swap_places import leave_fast_paths
-from nonlin.models.swap_saving import forget_source, owners_of, update_config
+from nonlin.models.swap_places import disable_fast_paths
+from nonlin.models.swap_saving import clear_source_name, owners_of, update_config
 from nonlin.models.swap_search import Search
 from nonlin.workloads.inputs import Inputs
 from nonlin.workloads.preserving import preserved, undone_on_error
@@ -24,14 +24,14 @@ type Layers = str | Iterable[str] | Callable[[str], bool] | None
 
 @dataclass(frozen=True)
 class SwapReport(Report):
-    """Where the activation changed and, if inputs were given, how far the outputs moved."""
+    """The layers that changed and, if inputs were given, how much the outputs changed."""
 
     title = "nonlin swap"
 
     old: str
     new: str
     layers: list[str]
-    # The norm of the outputs' change over the norm of the old outputs.
+    # The norm of the change in the outputs, divided by the norm of the old outputs.
     relative_change: float | None = None
     largest_change: float | None = None
 
@@ -65,9 +65,9 @@ def swap(
     Args:
         old: A name, a formula's text, an activation, or a class of module. Modules are matched by
             what they compute, and "gelu" covers its tanh form. Calls in a `forward` count too.
-        new: Likewise, or a module, of which each place gets a copy.
-        layers: Only these modules and their parts: names, patterns such as "encoder.*.mlp", or a
-            test of the name.
+        new: A name, a formula's text, an activation, or a module, which is copied for each place.
+        layers: Swap only in these modules and their submodules: names, patterns such as
+            "encoder.*.mlp", or a predicate on the name.
         inputs: A tensor, a tuple or a dict on which to measure the change, in evaluation mode.
     """
     require_module(model, "swap")
@@ -82,12 +82,12 @@ def swap(
     with undone_on_error(nn.ModuleList([model, *owners])):
         for _, change in changes:
             change()
-        leave_fast_paths(model, [path for path, _ in changes])
+        disable_fast_paths(model, [path for path, _ in changes])
         moved = () if before is None else _distance(before, _outputs(model, inputs))
         for owner in owners:
             update_config(owner)
     for owner in owners:
-        forget_source(owner)
+        clear_source_name(owner)
     new_name = repr(new) if isinstance(new, nn.Module) else get(new).name
     return SwapReport(search.old_name, new_name, [path for path, _ in changes], *moved)
 

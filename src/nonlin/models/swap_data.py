@@ -1,4 +1,4 @@
-"""What a swap put in a place, as JSON, and back. Reading it runs and imports nothing it names."""
+"""Encoding swapped activations as JSON. Decoding never runs or imports code that the JSON names."""
 
 import copy
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from nonlin.activations.module import ActivationModule, is_plain_module
 from nonlin.activations.registry import BuiltIn, get
 from nonlin.formula import Formula
 from nonlin.models.redirection import Redirection
-from nonlin.models.sandbox import trace_copy
+from nonlin.models.sandbox import traced_formula
 from nonlin.nn import XIELU, PReLU, RReLU
 
 type Custom = nn.Module | Activation
 
 
 def encode(new: Custom | Redirection) -> dict[str, Any]:
-    """Tensors are given by their shapes, since their values are in the state dict."""
+    """A description as JSON. Tensors appear as shapes, since the state dict has their values."""
     if isinstance(new, Redirection):
         return {"calls": sorted(new.old), "new": encode(new.new)}
     if isinstance(new, Activation):
@@ -51,11 +51,12 @@ def encode(new: Custom | Redirection) -> dict[str, Any]:
         return encode(get(formula.text).module(inplace=bool(getattr(new, "inplace", False))))
     return {
         "custom": type(new).__name__,
-        "settings": {path: settings_of(each) for path, each in new.named_modules()},
+        "settings": {path: describe(each) for path, each in new.named_modules()},
     }
 
 
 def decode(data: dict[str, Any], custom: Sequence[Custom]) -> Any:
+    """The inverse of `encode`. Activations that are code are copied from `custom`."""
     match data:
         case {"calls": old, "new": new}:
             return Redirection(frozenset(old), decode(new, custom))
@@ -76,25 +77,22 @@ def decode(data: dict[str, Any], custom: Sequence[Custom]) -> Any:
                 if encode(each) == data:
                     return copy.deepcopy(each)
             raise ValueError(
-                f"The model has the activation {name}, which is code and was not saved. Give "
-                "nonlin.from_pretrained the one that swap was given, in custom=[...]. "
+                f"The model has the activation {name}, which is code and was not saved. Pass "
+                "the one that swap was given to nonlin.from_pretrained, in custom=[...]. "
                 f"It must match {data}."
             )
     raise ValueError(f"This version of nonlin cannot read the swap {data}.")
 
 
 def formula_of(module: nn.Module) -> Formula | None:
-    """The formula of a module that has no state, if it is the same in training and evaluation."""
-    if next(module.parameters(), None) is None and next(module.buffers(), None) is None:
-        like = torch.ones(2, 1, dtype=torch.float32, device="cpu")
-        with suppress(Exception):  # Someone else's code ran on a traced value.
-            (formula,) = {trace_copy(module, like, mode).formula for mode in (False, True)}
-            return None if formula.parameters else formula
-    return None
+    """The formula of a module without parameters or buffers, or None."""
+    has_state = bool([*module.parameters(), *module.buffers()])
+    formula = None if has_state else traced_formula(module)
+    return None if formula is None or formula.parameters else formula
 
 
-def settings_of(module: nn.Module) -> dict[str, Any]:
-    """Its class, its public numbers and strings, and the shapes of its own tensors."""
+def describe(module: nn.Module) -> dict[str, Any]:
+    """A module's class, its public numbers and strings, and the shapes of its own tensors."""
     settings: dict[str, Any] = {"class": type(module).__name__}
     for name, value in (vars(module) | module._parameters | module._buffers).items():
         if isinstance(value, Tensor):
@@ -111,11 +109,12 @@ def _is_literal(value: object) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers are no JSON."""
+    """Convert NumPy's numbers, which JSON cannot hold."""
     return value if value is None or isinstance(value, int | str) else float(value)
 
 
 def _reads_back(text: str, formula: Formula) -> bool:
+    """Whether parsing the text gives the same formula."""
     with suppress(ValueError):
         return get(text).formula.key == formula.key
     return False

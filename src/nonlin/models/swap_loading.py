@@ -1,4 +1,4 @@
-"""`from_pretrained`: a transformers model with the swaps that it was saved with."""
+"""`from_pretrained`: loading a transformers model with the swaps that it was saved with."""
 
 import copy
 import os
@@ -11,7 +11,7 @@ from torch import nn
 from nonlin.activations.activation import Activation
 from nonlin.models.redirection import Redirection
 from nonlin.models.swap_data import Custom, decode
-from nonlin.models.swap_places import Place, leave_fast_paths
+from nonlin.models.swap_places import Place, disable_fast_paths
 from nonlin.models.swap_saving import (
     LENGTHS,
     RECORD,
@@ -26,6 +26,7 @@ from nonlin.workloads.pretrained import (
     config_tree,
     load_unconverted,
     require,
+    saved_class,
     without_hub_kernels,
 )
 
@@ -47,11 +48,11 @@ def from_pretrained(
         model_class: Such as `AutoModelForCausalLM` or `BertModel`.
         source: A folder that `save_pretrained` wrote, or a name on the hub.
         custom: The modules and activations given to `swap` that could not be saved as data.
-        **kwargs: For the class's own `from_pretrained`, such as `dtype`.
+        **kwargs: Passed to the class's own `from_pretrained`, such as `dtype`.
     """
     if isinstance(model_class, nn.Module) or not hasattr(model_class, "from_pretrained"):
         raise TypeError(
-            f"from_pretrained takes a class of transformers first, but got {model_class!r:.60}. "
+            f"from_pretrained takes a transformers class first, but got {model_class!r:.60}. "
             "Call nonlin.from_pretrained(AutoModel, folder)."
         )
     supplied: list[Any] = [custom] if isinstance(custom, nn.Module | Activation) else list(custom)
@@ -63,7 +64,8 @@ def from_pretrained(
         return load_unconverted(model_class, source, **kwargs)
     for each in config_tree(config):
         unlock(each)
-    if nn.Module not in model_class.__mro__:  # An auto class picks a class, and its config.
+    # An auto class: find the model class and config that it picks.
+    if nn.Module not in model_class.__mro__:
         with torch.device("meta"):
             picked = model_class.from_config(copy.deepcopy(config), trust_remote_code=False)
         model_class = type(picked)
@@ -74,7 +76,7 @@ def from_pretrained(
 
 
 def _read_config(model_class: Any, source: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """The config with the arguments that override its fields, and the arguments for the model."""
+    """The config, with the overrides in `kwargs` applied, and the remaining arguments."""
     transformers = require("transformers")
     rest = dict(kwargs)
     given = rest.pop("config", None)
@@ -94,7 +96,7 @@ def _read_config(model_class: Any, source: Any, kwargs: dict[str, Any]) -> tuple
 def _load(
     model_class: Any, source: Any, config: Any, custom: list[Custom], options: dict[str, Any]
 ) -> tuple[Any, Any]:
-    """The swaps are made before the weights are read, so that their parameters are read too."""
+    """Apply the swaps before the weights are read, so that their parameters are loaded too."""
     places: list[Place] = []
     unsaved: list[tuple[nn.Module, str, torch.Tensor]] = []
 
@@ -106,8 +108,8 @@ def _load(
         for place in places:
             place.apply(model)
             if isinstance(place.new, nn.Module):
-                unsaved.extend(_unsaved_buffers(place.new.to(torch.get_default_dtype())))
-        leave_fast_paths(model, [p.path for p in places if not isinstance(p.new, Redirection)])
+                unsaved.extend(_non_persistent_buffers(place.new.to(torch.get_default_dtype())))
+        disable_fast_paths(model, [p.path for p in places if not isinstance(p.new, Redirection)])
         return model
 
     members = {"__new__": build, "__module__": model_class.__module__}
@@ -133,7 +135,7 @@ def _require_same_layers(model: nn.Module) -> None:
                 )
 
 
-def _unsaved_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+def _non_persistent_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
     for each in module.modules():
         for name, value in each.named_buffers(recurse=False):
             if name in each._non_persistent_buffers_set:
@@ -141,12 +143,12 @@ def _unsaved_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.
 
 
 def _recorded(model: Any) -> list[tuple[str, dict[str, Any]]]:
-    """The swaps for this model, whose class may not be the one that was saved."""
+    """The saved swaps that apply to this model, whose class may differ from the saved one."""
     record = vars(model.config).get(RECORD, {})
     if (swaps := record.get(type(model).__name__)) is not None:
         return _present(model, swaps, is_strict=True)
-    # Another head: the parts that it shares with the saved class have the same paths or classes.
-    found = _present(model, record.get((model.config.architectures or [""])[0]) or [], False)
+    # The model has another head. The parts that it shares have the same paths or classes.
+    found = _present(model, record.get(saved_class(model.config)) or [], False)
     paths = {module: path for path, module in model.named_modules()}
     covered: set[nn.Module] = set()
     for part in pretrained_models(model)[1:]:
@@ -165,7 +167,7 @@ def _recorded(model: Any) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _present(model: nn.Module, swaps: list[Any], is_strict: bool) -> list[Any]:
-    """Those whose place the model has. A part that it is built without, as a pooler, is None."""
+    """The swaps whose paths exist in the model. An omitted part, such as a pooler, is None."""
     present = []
     for path, data in swaps:
         held: Any = model

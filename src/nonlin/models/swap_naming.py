@@ -1,4 +1,4 @@
-"""Finding the names under which a transformers config builds a swapped model."""
+"""Finding activation names for a transformers config, so that it builds the swapped model."""
 
 import copy
 import json
@@ -13,23 +13,23 @@ from nonlin.activations.registry import get
 from nonlin.formula import Formula
 from nonlin.models.naming import name_of
 from nonlin.models.redirection import Redirection, original_class
-from nonlin.models.source import words_in_forward
-from nonlin.models.swap_data import formula_of, settings_of
+from nonlin.models.source import names_in_forward
+from nonlin.models.swap_data import describe, formula_of
 from nonlin.models.swap_places import Place
 from nonlin.ops import pointwise
 from nonlin.workloads.pretrained import config_tree, quiet_transformers
 
-# Where transformers has several names for one function, its fastest come first.
+# Where transformers has several names for one function, these are the fastest.
 _PREFERRED = ("gelu", "gelu_pytorch_tanh", "silu")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def rename_activations(model: Any, places: list[Place]) -> bool:
-    """Change the config, if some names make the model's class build it as it is now."""
+    """Set the config's activation names so that it builds this model. False if no names do."""
     if any(isinstance(place.new, Redirection) for place in places):
         return False
     names = None
-    # A constructor is someone else's code, and may need more than a config.
+    # The constructor is arbitrary code, and may need more than a config.
     with quiet_transformers(), torch.random.fork_rng(devices=[]), suppress(Exception):
         names = _search(model, places)
     configs = list(config_tree(model.config))
@@ -39,19 +39,20 @@ def rename_activations(model: Any, places: list[Place]) -> bool:
 
 
 def _search(model: Any, places: list[Place]) -> dict[tuple[int, str], str] | None:
+    """The name for each (config index, field) that has to change, or None if no choice works."""
     from transformers.activations import ACT2FN
 
-    wanted = _build(model, {})
-    built = _outline(wanted)
+    swapped = _build(model, {})
+    built = _describe_modules(swapped)
     for place in places:
-        place.apply(wanted)
-    target = _outline(wanted)
+        place.apply(swapped)
+    target = _describe_modules(swapped)
     errors = _differences(built, target)
     missing = [target[path] for path in errors if path in target]
     candidates = sorted(ACT2FN, key=lambda name: name not in _PREFERRED)
-    candidates = [name for name in candidates if _outline(ACT2FN[name])[""] in missing]
-    # A field that a forward reads would change the model that is running.
-    read = {word for each in wanted.modules() for word in words_in_forward(original_class(each))}
+    candidates = [name for name in candidates if _describe_modules(ACT2FN[name])[""] in missing]
+    # Changing a field that a forward reads would change the live model.
+    read = {word for each in swapped.modules() for word in names_in_forward(original_class(each))}
     fields = [
         (index, field)
         for index, config in enumerate(config_tree(model.config))
@@ -61,8 +62,8 @@ def _search(model: Any, places: list[Place]) -> dict[tuple[int, str], str] | Non
     names: dict[tuple[int, str], str] = {}
     for field in fields:
         for name in candidates if errors else ():
-            with suppress(Exception):  # The config or the model refuses that name.
-                left = _differences(_outline(_build(model, names | {field: name})), target)
+            with suppress(Exception):  # The config or the model rejects that name.
+                left = _differences(_describe_modules(_build(model, names | {field: name})), target)
                 if left < errors:
                     names[field], errors = name, left
                     break
@@ -70,7 +71,7 @@ def _search(model: Any, places: list[Place]) -> dict[tuple[int, str], str] | Non
 
 
 def _build(model: Any, names: dict[tuple[int, str], str]) -> nn.Module:
-    """On the meta device, from the config as it would be read back: some rewrite their fields."""
+    """Build the model on the meta device. The config goes through JSON, as some rewrite fields."""
     config = copy.deepcopy(model.config)
     configs = list(config_tree(config))
     for (index, field), name in names.items():
@@ -80,36 +81,39 @@ def _build(model: Any, names: dict[tuple[int, str], str]) -> nn.Module:
         return original_class(model)(config)
 
 
-def _outline(model: nn.Module) -> dict[str, Any]:
-    """What each part computes: an activation's name, or else its class and settings."""
-    outline: dict[str, Any] = {}
+def _describe_modules(model: nn.Module) -> dict[str, Any]:
+    """For each path, an activation's name, or else the module's class and settings."""
+    described: dict[str, Any] = {}
     traced: dict[str, Any] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        settings = settings_of(module) | {"class": type(module)}
-        outline[path] = settings
+        settings = describe(module) | {"class": type(module)}
+        described[path] = settings
         if not module._modules:
-            # A thousand experts have one activation, so each kind is traced once.
+            # Many experts may have equal activations, so each distinct one is traced once.
             own = [(k, id(v)) for k, v in vars(module).items() if k not in _OF_EVERY_MODULE]
             kind = repr((settings, own, id(type(module))))
             if kind not in traced:
                 formula = formula_of(module)
                 traced[kind] = settings if formula is None else _name(formula)
-            outline[path] = traced[kind]
-        for name, value in vars(module).items() if outline[path] == settings else ():
+            described[path] = traced[kind]
+        for name, value in vars(module).items() if described[path] == settings else ():
             if isinstance(value, Activation):
-                outline[f"{path}.{name}"] = _name(value.usual_formula or value.formula)
+                described[f"{path}.{name}"] = _name(value.usual_formula or value.formula)
             elif callable(value) and not name.startswith("_"):
-                outline[f"{path}.{name}"] = getattr(value, "__qualname__", type(value))
-    return outline
+                described[f"{path}.{name}"] = getattr(value, "__qualname__", type(value))
+    return described
 
 
 def _name(formula: Formula) -> str:
-    """A catalogue name only if the gradient agrees too, which a straight-through one's does not."""
+    """The catalogue name if the gradient agrees too, and otherwise the formula's text.
+
+    A straight-through estimator has a catalogue activation's values, but not its gradient.
+    """
     name = name_of(formula)
     usual = None if name == formula.text or formula.parameters else get(name).usual_formula
     if usual is None:
         return formula.text
-    x = torch.linspace(-12, 12, 4096, dtype=torch.float64, device="cpu")  # None is at a kink.
+    x = torch.linspace(-12, 12, 4096, dtype=torch.float64, device="cpu")  # No point is at a kink.
     pairs = [(formula, usual), (formula.slope(), usual.slope())]
     agree = all(torch.allclose(pointwise(a, x), pointwise(b, x), 1e-7, 1e-8) for a, b in pairs)
     return name if agree else formula.text

@@ -1,4 +1,4 @@
-"""The places in a model that were swapped. Their marks travel with copies and pickles."""
+"""The places in a model that were swapped. Copies and pickles keep this record."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _SWAPPED = "_nonlin_swapped"
 
 @dataclass(frozen=True)
 class Place:
-    """An attribute that holds `new`, or a module whose calls `new` redirects."""
+    """The path of an attribute that holds `new`, or of a module whose calls `new` redirects."""
 
     path: str
     new: nn.Module | Activation | Redirection
@@ -34,21 +34,21 @@ def replace(module: nn.Module, name: str, new: Any) -> None:
 
 
 def swapped_places(module: nn.Module, path: str = "") -> Iterator[Place]:
-    """With the paths that they have in a model that is not compiled."""
+    """The swapped places, with paths that leave out `torch.compile`'s wrappers."""
     yield from (Place(path, each) for each in redirections_of(module))
     marked = vars(module).get(_SWAPPED, ())
     attributes: dict[str, Any] = vars(module) | module._modules
     for name, held in attributes.items():
         inner = path if name == "_orig_mod" else f"{path}.{name}".removeprefix(".")
-        # An older pickle has no marks.
+        # Older pickles have no record, so nonlin's own activations count as swapped.
         if name in marked or isinstance(held, Activation | ActivationModule):
             yield Place(inner, held)
         elif name in module._modules and held is not None:
             yield from swapped_places(held, inner)
 
 
-def leave_fast_paths(model: nn.Module, changed: list[str]) -> None:
-    """torch's fused encoder layer goes by a flag, and never calls its activation."""
+def disable_fast_paths(model: nn.Module, changed: list[str]) -> None:
+    """Turn off torch's fused encoder layer, which reads a flag and never calls the activation."""
     owners = {model.get_submodule(path.rpartition(".")[0]) for path in changed}
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer) and module in owners:

@@ -1,4 +1,8 @@
-"""Keeping the config of a transformers model true after a swap, so that saving keeps the swap."""
+"""Updating the config of a transformers model after a swap, so that saving keeps the swap.
+
+If the config cannot name the new activations, it lists the swaps and is locked: transformers' own
+`from_pretrained` then fails with a message that points to nonlin's.
+"""
 
 import copy
 import functools
@@ -13,9 +17,9 @@ from nonlin.models.swap_naming import rename_activations
 from nonlin.models.swap_places import swapped_places
 from nonlin.workloads.pretrained import config_tree
 
-# For each class of model that shares the config, its swaps as pairs of a path and what is there.
+# A config field: for each model class that shares the config, its swaps as [path, description].
 RECORD = "nonlin_swaps"
-# Likewise the lengths of its lists of layers, in which a path is only a position.
+# A config field: for each such class, the lengths of its ModuleLists, which the paths index into.
 LENGTHS = "nonlin_lengths"
 
 _NOTICE = "nonlin_notice"
@@ -35,8 +39,8 @@ def pretrained_models(module: nn.Module) -> list[Any]:
 def owners_of(changed: set[nn.Module]) -> list[Any]:
     """The outermost transformers models that contain any of these modules.
 
-    A module does not know its parents, and swap may have been given one layer. The garbage
-    collector knows every model.
+    `swap` may have been given a single layer, and a module does not know its parents. So this
+    searches all objects that the garbage collector tracks.
     """
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None:
@@ -59,14 +63,14 @@ def update_config(model: Any) -> None:
         vars(config).pop(RECORD, None)
         vars(config).pop(LENGTHS, None)
     if rename_activations(model, list(swapped_places(model))):
-        # What is left are parts with a copy of the config, which can be saved alone.
+        # Only submodels with their own copy of the config still need a record, to be saved alone.
         parts = [part for part in parts if not any(part.config is each for each in tree)]
         tree = []
     for part in parts:
         swaps = [[place.path, encode(place.new)] for place in swapped_places(part)]
         record = vars(part.config).setdefault(RECORD, {})
         name = type(part).__name__
-        # Of two that differ, nothing tells which one was saved.
+        # If two submodels of one class differ, loading cannot tell which of them was saved.
         record[name] = swaps if record.get(name, swaps) == swaps else None
         vars(part.config).setdefault(LENGTHS, {})[name] = lengths_of(part)
     for config in (*tree, *(part.config for part in parts)):
@@ -82,15 +86,15 @@ def lengths_of(model: nn.Module) -> dict[str, int]:
     }
 
 
-def forget_source(model: Any) -> None:
-    """An adapter is saved with its base model's name, and that checkpoint lacks the swap."""
+def clear_source_name(model: Any) -> None:
+    """Clear the model's name, which an adapter would save: that checkpoint has no swap."""
     model.name_or_path = ""
     for adapter in getattr(model, "peft_config", {}).values():
         adapter.base_model_name_or_path = None
 
 
 def _unshare_configs(model: nn.Module) -> None:
-    """Another model may have been built from the same config object."""
+    """Give the model its own configs, since another model may share the present ones."""
     from transformers import PreTrainedConfig
 
     copies: dict[int, Any] = {}
@@ -101,10 +105,10 @@ def _unshare_configs(model: nn.Module) -> None:
 
 
 def _lock(config: Any) -> None:
-    """Make from_pretrained fail with the message, which it takes for the name of the weights.
+    """Make transformers' `from_pretrained` fail, by giving it our message as the weights file name.
 
-    Saving drops that field, but keeps an alias for it. The config itself still loads, as
-    tokenizers need, and no argument of from_pretrained gets past the failure.
+    Saving drops that field, but keeps an alias for it. The config itself still loads, which
+    tokenizers need, and no argument of `from_pretrained` avoids the failure.
     """
     aliases = config.attribute_map | {_WEIGHTS_FILE: _NOTICE}
     vars(config).update({"attribute_map": aliases, _NOTICE: _MESSAGE})
@@ -113,7 +117,7 @@ def _lock(config: Any) -> None:
 
 @functools.cache
 def _watch_for_parents() -> None:
-    """Loading reads only the outermost lock, so lock a model that is given a locked part."""
+    """Also lock any model that is given a locked submodel: loading reads only the outer config."""
     from transformers import PreTrainedConfig, PreTrainedModel
 
     def lock_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None:

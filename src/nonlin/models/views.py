@@ -1,4 +1,4 @@
-"""Views of a deferred tensor, which wait with it so that a rule can see what is behind them."""
+"""Views of a deferred tensor. They are deferred too, so that a rule can look through them."""
 
 from typing import Any
 
@@ -7,40 +7,34 @@ from torch import Tensor
 
 from nonlin.models.deferred import is_pending
 from nonlin.models.effects import named
-from nonlin.models.meta import Kind, Meta
+from nonlin.models.meta import Meta, TensorSpec
 
 VIEWS = frozenset(
     named(Tensor, "view reshape flatten contiguous transpose permute squeeze narrow __getitem__")
     | named(torch, "reshape flatten transpose permute squeeze narrow")
 )
+_MAY_COPY = named(Tensor, "contiguous reshape flatten") | named(torch, "reshape flatten")
 
 
 def view_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Meta | None:
-    """Of a view of a deferred tensor, or a copy of one. None if it needs any other tensor."""
+    """The Meta of a view or copy of a deferred tensor. None if an index is a tensor or a list."""
     tensor, *others = args
     if not all(map(_is_fixed, (*others, *kwargs.values()))):
         return None
-    kind = tensor.nonlin_expr.meta.result
-    model = torch.empty_strided(kind.shape, kind.strides, dtype=kind.dtype, device="meta")
-    result = func(model, *others, **kwargs)
-    if result is model:
-        return Meta(kind, returns_input=True)
-    is_alias = result.untyped_storage() is model.untyped_storage()
-    is_copy = func in (
-        Tensor.contiguous,
-        Tensor.reshape,
-        Tensor.flatten,
-        torch.reshape,
-        torch.flatten,
-    )
-    if result.dtype != kind.dtype or not result.numel() or not (is_alias or is_copy):
+    spec = tensor.nonlin_expr.meta.result
+    meta_tensor = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+    result = func(meta_tensor, *others, **kwargs)
+    if result is meta_tensor:
+        return Meta(spec, returns_input=True)
+    is_alias = result.untyped_storage() is meta_tensor.untyped_storage()
+    if result.dtype != spec.dtype or not result.numel() or not (is_alias or func in _MAY_COPY):
         return None
-    found = Kind(kind.dtype, result.shape, result.stride(), kind.requires_grad, kind.device)
+    found = TensorSpec(spec.dtype, result.shape, result.stride(), spec.requires_grad, spec.device)
     return Meta.of_view(found, result.storage_offset() if is_alias else None)
 
 
 def _is_fixed(argument: object) -> bool:
-    """Whether it cannot change before the call runs, as a tensor or a list could."""
+    """Whether the argument cannot change before the call runs, as a tensor or a list could."""
     if isinstance(argument, slice):
         argument = argument.start, argument.stop, argument.step
     if isinstance(argument, tuple):
@@ -48,14 +42,14 @@ def _is_fixed(argument: object) -> bool:
     return argument is None or argument is ... or type(argument) is int
 
 
-def keeps_rows(base: Kind, view: Kind) -> bool:
-    """Whether only the leading dimensions differ, as between a batch and a matrix of its tokens."""
+def keeps_rows(base: TensorSpec, view: TensorSpec) -> bool:
+    """Whether a view changes only the leading dimensions, as flattening batch and tokens does."""
     is_alike = base.shape[-1:] == view.shape[-1:] and base.numel == view.numel
     return is_alike and base.is_contiguous and view.is_contiguous
 
 
-def behind(operand: Any) -> Any:
-    """The call that an operand is a view of, if it `keeps_rows` and is that call's only user."""
+def skip_views(operand: Any) -> Any:
+    """The call beneath any views that satisfy `keeps_rows` and are their base's only user."""
     while is_pending(operand) and operand.meta.is_view and is_pending(base := operand.arguments[0]):
         if base.users > 1 or not keeps_rows(base.meta.result, operand.meta.result):
             break

@@ -1,1 +1,1 @@
-"""A model before and after `accelerate`, as `nonlin accelerate` checks and measures it."""
+"""Checking and measuring a model before and after `accelerate`, for `nonlin accelerate`."""

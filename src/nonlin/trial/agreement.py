@@ -16,15 +16,15 @@ _TOLERANCES = {"loss": 1e-4, "outputs": 1e-4, "gradients": 5e-3}
 # In 16 bits, the accelerated model may be this many times as far from float32 as the original is:
 # in all tensors together, and in any one.
 _MARGIN, _MARGIN_FOR_ONE = 1.5, 3
-# A loss is one number, so in 16 bits the original's may be exact by luck. This is one rounding.
-_NARROW_TOLERANCES = _TOLERANCES | {"loss": 2**-8}
+# A loss is one number, so in 16 bits the original's may be exact by luck. Allow one rounding.
+_TOLERANCES_IN_16_BITS = _TOLERANCES | {"loss": 2**-8}
 
 type Results = dict[str, list[Tensor]]
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """A relative Euclidean distance: from the original, or in 16 bits from float32."""
+    """A relative Euclidean distance from the original or, in 16 bits, from float32."""
 
     difference: float
     tolerance: float
@@ -61,17 +61,17 @@ def compare(results: Results, original: Results, exact: Results | None) -> dict[
     Two 16-bit runs differ by their rounding, so each is judged against the `exact` float32 one.
     """
     found = {}
-    for name, tolerance in (_TOLERANCES if exact is None else _NARROW_TOLERANCES).items():
+    for name, tolerance in (_TOLERANCES if exact is None else _TOLERANCES_IN_16_BITS).items():
         if exact is None and (original[name] or results[name]):
             found[name] = Agreement(max(_differences(results[name], original[name])), tolerance)
         elif exact is not None and (exact[name] or results[name]):
             ours, theirs = (_differences(each[name], exact[name]) for each in (results, original))
-            found[name] = _as_close(ours, theirs, tolerance)
+            found[name] = _agreement_in_16_bits(ours, theirs, tolerance)
     return found
 
 
-def _as_close(ours: list[float], theirs: list[float], tolerance: float) -> Agreement:
-    """That of all tensors together, unless a single one is too far."""
+def _agreement_in_16_bits(ours: list[float], theirs: list[float], tolerance: float) -> Agreement:
+    """The agreement of all tensors together, or of the first single tensor that fails."""
     singles = [
         Agreement(own, tolerance + _MARGIN_FOR_ONE * max(other, theirs[0]))
         for own, other in zip(ours[1:], theirs[1:], strict=False)
@@ -81,11 +81,11 @@ def _as_close(ours: list[float], theirs: list[float], tolerance: float) -> Agree
 
 
 def _differences(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
-    """Of all tensors together, and then of each. Where one is not finite, both must be equal."""
+    """The relative difference of all tensors together, then of each. NaN and inf must match."""
     if [tensor.shape for tensor in results] != [tensor.shape for tensor in expected]:
         return [math.inf]
     errors, sizes = zip(*map(_norms, results, expected), strict=True)
-    # Some gradients are zero but for rounding, such as that of attention's key bias.
+    # Some gradients are zero apart from rounding, such as that of attention's key bias.
     floor = max(1e-3 * max(sizes), 1e-30)
     pairs = [(math.hypot(*errors), math.hypot(*sizes)), *zip(errors, sizes, strict=True)]
     return [error / max(size, floor) for error, size in pairs]

@@ -1,7 +1,8 @@
-"""The largest batch that trains with AdamW in a given memory, estimated from two small ones.
+"""Estimating the largest batch that trains with AdamW in a given memory, from two small batches.
 
-A small batch peaks at the end of backward, among the gradients, and a large one at its start.
-So the peak is not linear in the batch, but that of each short phase of the step nearly is.
+With a small batch, memory peaks at the end of backward, when all gradients exist. With a large one
+it peaks at the start. So the overall peak is not linear in the batch size, but the peak of each
+short phase of the step nearly is.
 """
 
 import math
@@ -30,30 +31,30 @@ class Capacity:
 def estimate_capacity(
     runners: Mapping[str, Runner], memory: int, batch: int, device: str = "cpu"
 ) -> Capacity:
-    """Extrapolate from steps of `batch` samples and of twice as many. The runners are copies."""
+    """Extrapolate from steps of `batch` and 2 · `batch` samples. The runners have equal weights."""
     first = next(iter(runners.values()))
     weights = sum(each.nbytes for each in (*first.model.parameters(), *first.model.buffers()))
     trained = [parameter.nbytes for parameter in first.parameters]
     state = 2 * sum(trained)
     # AdamW updates one tensor at a time on the CPU, and all at once on a GPU.
     temporaries = 2 * max(trained, default=0) if device == "cpu" else sum(trained)
-    room = memory - weights - state
-    can_update = sum(trained) + temporaries <= room
+    free_bytes = memory - weights - state
+    can_update = sum(trained) + temporaries <= free_bytes
     largest = {
-        name: _largest_batch(runner, room, batch, device) if can_update else 0
+        name: _largest_batch(runner, free_bytes, batch, device) if can_update else 0
         for name, runner in runners.items()
     }
     return Capacity(memory, weights, state, (batch, 2 * batch), largest)
 
 
-def _largest_batch(runner: Runner, room: int, batch: int, device: str) -> int:
+def _largest_batch(runner: Runner, free_bytes: int, batch: int, device: str) -> int:
     small, large = (_peaks(runner, count, device) for count in (batch, 2 * batch))
     largest = math.inf
     for low, high in zip(small, large, strict=True):
         if high > low:
-            growth = (high - low) / batch * (_GROWTH_MARGIN if room > high else 1)
-            largest = min(largest, 2 * batch + (room - high) / growth)
-        elif low > room:
+            growth = (high - low) / batch * (_GROWTH_MARGIN if free_bytes > high else 1)
+            largest = min(largest, 2 * batch + (free_bytes - high) / growth)
+        elif low > free_bytes:
             return 0
     if largest == math.inf:
         raise ValueError("its memory does not grow with the first dimension of its inputs")

@@ -1,4 +1,4 @@
-"""A model before and after `accelerate`: the same results, in how much time and memory?"""
+"""Comparing a model's results, time and memory before and after `accelerate`."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ from nonlin.workloads.runner import Runner, copy_sharing_weights
 from nonlin.workloads.training import Recipe
 
 # Beyond this many bytes, the tensors of a step are large enough for every kernel.
-_LARGE_STEP, _MOST_GROWTH = 2**29, 256
+_LARGE_STEP, _MAX_GROWTH = 2**29, 256
 
 
 def run_trial(
@@ -28,7 +28,7 @@ def run_trial(
     memory: int | None = None,
     announce: Callable[[str], object] = lambda _: None,
 ) -> Trial:
-    """Accelerate a copy of the workload's model, and compare it with a copy left as it was.
+    """Accelerate a copy of the workload's model, and compare it with an unchanged copy.
 
     Given `memory` in bytes, it also estimates the largest batch of each.
     """
@@ -40,8 +40,8 @@ def run_trial(
         restore(before.model)
         after = Runner(copy_sharing_weights(before.model), inputs, autocast)
         expected = results_of(before)
-        is_narrow = recipe.autocast or workload.dtype.itemsize < 4
-        exact = float32_results_of(before) if is_narrow else None
+        is_16_bit = recipe.autocast or workload.dtype.itemsize < 4
+        exact = float32_results_of(before) if is_16_bit else None
     has_loss = bool(expected["loss"])
 
     def kernels(inputs: Inputs, training: bool = True) -> AccelerationReport:
@@ -57,7 +57,7 @@ def run_trial(
 
     announce("Measuring time and memory")
     runners = {"before": before, "after": after}
-    if has_loss:  # A whole model, unlike a part of one, passes no gradient to its inputs.
+    if has_loss:  # A model with a loss is a whole model, whose inputs need no gradient.
         before.inputs = after.inputs = workload.inputs
     with blaming_the_model(f"cannot measure {workload.name}"):
         costs = measure_costs(runners, seconds, recipe.device)
@@ -67,7 +67,7 @@ def run_trial(
         announce("Estimating the largest batch")
         with blaming_the_model(f"cannot estimate the largest batch of {workload.name}"):
             batch = _large_batch(before, min(memory, _LARGE_STEP), recipe.device)
-            batch = _steady_batch(inputs.with_batch(batch), kernels)
+            batch = _batch_with_stable_fusions(inputs.with_batch(batch), kernels)
             capacity = estimate_capacity(runners, memory, batch, recipe.device)
     setting = {
         "model": workload.name,
@@ -86,14 +86,16 @@ def run_trial(
 
 
 def _large_batch(runner: Runner, memory: int, device: str) -> int:
-    """One whose step takes a good part of `memory`. Tiny ones would show no fusion at all."""
+    """A batch size whose step uses a good part of `memory`. A tiny batch would get no kernels."""
     inputs = runner.inputs
     peak = allocated(runner.training_step, device=device).peak
-    return inputs.batch * max(1, min(memory // max(2 * peak, 1), _MOST_GROWTH))
+    return inputs.batch * max(1, min(memory // max(2 * peak, 1), _MAX_GROWTH))
 
 
-def _steady_batch(inputs: Inputs, kernels: Callable[[Inputs], AccelerationReport]) -> int:
-    """A batch that is fused as its double is: a threshold between the two would bend the line."""
+def _batch_with_stable_fusions(
+    inputs: Inputs, kernels: Callable[[Inputs], AccelerationReport]
+) -> int:
+    """A batch size that gets the same kernels as its double, so that extrapolating is valid."""
 
     def fused(batch: int) -> set[tuple[str, str | None]]:
         return {(each.path, each.formula) for each in kernels(inputs.with_batch(batch)).changed}

@@ -63,16 +63,16 @@ class Trial(Report):
 
     def _cost_table(self) -> Table:
         inference = "evaluation of the loss" if self.setting["has_loss"] else "inference"
-        labels = {
-            "training_peak_bytes": "peak memory, training step",
-            "training_seconds": "training step",
-            "held_for_backward_bytes": "memory held for backward",
-            "inference_peak_bytes": f"peak memory, {inference}",
-            "inference_seconds": inference,
-        }
+        fields = (
+            ("peak memory, training step", "training_peak_bytes", _memory_cells),
+            ("training step", "training_seconds", _time_cells),
+            ("memory held for backward", "held_for_backward_bytes", _memory_cells),
+            (f"peak memory, {inference}", "inference_peak_bytes", _memory_cells),
+            (inference, "inference_seconds", _time_cells),
+        )
         rows = [
-            (label, *_cells(name, getattr(self.before, name), getattr(self.after, name)))
-            for name, label in labels.items()
+            (label, *cells(getattr(self.before, name), getattr(self.after, name)))
+            for label, name, cells in fields
         ]
         return Table(self.verdict, _COLUMNS, rows, self._cost_notes())
 
@@ -94,8 +94,8 @@ class Trial(Report):
             (name, f"{found.difference:.1e}", f"{found.tolerance:.1e}", found.holds)
             for name, found in self.agreement.items()
         ]
-        is_narrow = self.setting["dtype"] != "float32" or self.setting["autocast"]
-        columns = ("", "relative difference" + " from float32" * is_narrow, "tolerance", "agree")
+        is_16_bit = self.setting["dtype"] != "float32" or self.setting["autocast"]
+        columns = ("", "relative difference" + " from float32" * is_16_bit, "tolerance", "agree")
         notes = []
         if not self.setting["kernels_checked"]:
             notes.append(
@@ -105,9 +105,11 @@ class Trial(Report):
         return Table("Checked against the original", columns, rows, notes)
 
 
-def _cells(name: str, before: float, after: float) -> tuple[str, str, str]:
-    if name.endswith("seconds"):
-        return format_seconds(before), format_seconds(after), f"{before / after:.2f}x as fast"
+def _time_cells(before: float, after: float) -> tuple[str, str, str]:
+    return format_seconds(before), format_seconds(after), f"{before / after:.2f}x as fast"
+
+
+def _memory_cells(before: float, after: float) -> tuple[str, str, str]:
     return format_bytes(before), format_bytes(after), f"{after / before - 1:+.0%}" if before else ""
 
 

@@ -1,1 +1,1 @@
-"""Running someone's model: loading it, inputs for it, and one step that leaves no trace on it."""
+"""Running a user's model: loading it, making inputs, and taking a step that does not change it."""

@@ -54,5 +54,5 @@ class Transformer(nn.Module):
 
 
 def tiny() -> Transformer:
-    """One so small that all its time goes to Python."""
+    """A transformer so small that Python overhead takes all of its time."""
     return Transformer(width=32, depth=2)

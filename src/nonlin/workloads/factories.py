@@ -18,7 +18,7 @@ def is_factory(source: str) -> bool:
 
 
 def call_factory(source: str) -> tuple[nn.Module, object]:
-    """The model, and the inputs that came with it or None."""
+    """The model, and the inputs that the factory returned with it or None."""
     place, _, name = source.rpartition(":")
     file = Path(place).expanduser().absolute() if place.endswith(".py") else None
     # As with `python file.py` and `python -m`, the modules beside it can be imported.

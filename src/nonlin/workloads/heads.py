@@ -35,7 +35,7 @@ def _same_tokens(config: Any, inputs: Arguments) -> Tensor:
 
 
 def _masked_tokens(config: Any, inputs: Arguments) -> Tensor:
-    """Each sample has as many labels, so that memory grows evenly with the batch."""
+    """Each sample gets the same number of labels, so that memory grows evenly with the batch."""
     tokens = inputs["input_ids"]
     count = max(round(_MASKED_SHARE * tokens.shape[1]), 1)
     return tokens.scatter(1, torch.rand(tokens.shape).argsort()[:, count:], _IGNORE_INDEX)
@@ -57,7 +57,7 @@ def _classes(config: Any, inputs: Arguments) -> Tensor:
     return torch.randint(config.num_labels, (batch,))
 
 
-# The first that fits is taken: BART's class is also listed as a masked language model.
+# The first match is used, because BART's class is also listed as a masked language model.
 HEADS = (
     Head("sequence-to-sequence", "SEQ_TO_SEQ_CAUSAL_LM", _target_tokens, "SEQ_2_SEQ_LM"),
     Head("speech-to-text", "SPEECH_SEQ_2_SEQ", _target_tokens),

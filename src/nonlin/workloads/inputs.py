@@ -35,7 +35,7 @@ class Inputs:
 
     @classmethod
     def of(cls, given: object) -> "Inputs":
-        """From a mapping of keyword arguments, a tuple of positional ones, or the only one."""
+        """From a mapping of keyword arguments, a tuple of positional ones, or a single argument."""
         if isinstance(given, Inputs):
             return given
         if isinstance(given, Mapping):
@@ -63,7 +63,7 @@ class Inputs:
         return lengths[0]
 
     def with_batch(self, count: int) -> "Inputs":
-        """The samples, cut off or repeated to make `count`."""
+        """The inputs with their samples truncated or repeated to make `count`."""
         batch = self.batch
 
         def resize(tensor: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class Inputs:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
     def describe(self) -> str:
-        """The shapes, but for that of the labels."""
+        """The shapes of all tensors except the labels."""
         data = Inputs(self.args, self.kwargs | {"labels": None})
         return ", ".join(" × ".join(map(str, tensor.shape)) for tensor in data.tensors())
 
@@ -95,7 +95,7 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 
 def transformers_model(model: Any) -> Any:
-    """The transformers model that this is, or that PEFT has wrapped. Otherwise None."""
+    """The model if it is from transformers, the one inside if PEFT wrapped it, or else None."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     return inner if hasattr(inner, "config") and hasattr(inner, "main_input_name") else None
 
@@ -130,13 +130,13 @@ def _first_layer_input(model: nn.Module, sizes: Sizes) -> Tensor:
 
 def _configured_inputs(model: Any, sizes: Sizes) -> dict[str, Any]:
     accepted = signature_of(model.forward).parameters
-    wanted = {model.main_input_name}
+    names = {model.main_input_name}
     if hasattr(model.config, "vision_config") and hasattr(model, "text_model"):
-        wanted |= {"input_ids", "pixel_values"} & accepted.keys()  # Two towers, as in CLIP.
+        names |= {"input_ids", "pixel_values"} & accepted.keys()  # Two towers, as in CLIP.
     if getattr(model.config, "is_encoder_decoder", False):
-        wanted |= {"decoder_input_ids"} & accepted.keys()
+        names |= {"decoder_input_ids"} & accepted.keys()
     inputs: dict[str, Any] = {
-        name: _named_input(name, model.config, sizes) for name in sorted(wanted)
+        name: _named_input(name, model.config, sizes) for name in sorted(names)
     }
     if "use_cache" in accepted:
         inputs["use_cache"] = False

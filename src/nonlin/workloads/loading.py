@@ -1,4 +1,4 @@
-"""From a name on the command line to a model with inputs that it accepts."""
+"""Turning a name on the command line into a model with inputs that it accepts."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ class ModelError(ValueError):
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, the inputs to run it on, and notes on what it lacks."""
+    """A model, the inputs to run it on, and notes on any parts that are missing."""
 
     name: str
     model: nn.Module
@@ -43,7 +43,7 @@ def load(
 
 @contextlib.contextmanager
 def loading(source: str | None) -> Iterator[str]:
-    """Gives the model's name. Random weights and inputs made inside are the same each time."""
+    """Yield the model's display name. Inside, the seed is fixed and errors become `ModelError`."""
     name = "the bundled transformer" if source is None else source
     with torch.random.fork_rng(devices=[]), blaming_the_model(f"cannot load {name}"):
         torch.default_generator.manual_seed(0)
@@ -53,7 +53,7 @@ def loading(source: str | None) -> Iterator[str]:
 def build(
     source: str | None, dtype: torch.dtype, head: bool
 ) -> tuple[nn.Module, Inputs | None, list[str]]:
-    """A model on the CPU, the inputs that its factory gave, and notes on what it lacks."""
+    """A model on the CPU, the inputs that its factory gave, and notes on any missing parts."""
     if source is None:
         return demo.Transformer().to(dtype), None, []
     if is_factory(source):
@@ -65,11 +65,11 @@ def build(
 
 @contextlib.contextmanager
 def blaming_the_model(problem: str) -> Iterator[None]:
-    """Turn whatever someone else's code raises into a `ModelError` of one line."""
+    """Turn any exception from the user's code into a one-line `ModelError`."""
     try:
         yield
     except Exception as error:
         lines = str(error).strip().splitlines()
-        own_words = isinstance(error, ValueError | OSError) and lines
-        cause = lines[0] if own_words else ": ".join([type(error).__name__, *lines[:1]])
+        is_readable = isinstance(error, ValueError | OSError) and lines
+        cause = lines[0] if is_readable else ": ".join([type(error).__name__, *lines[:1]])
         raise ModelError(f"{problem}: {cause}") from error

@@ -25,7 +25,7 @@ _BUILT_IN = {
 
 
 def config_tree(config: Any) -> Iterator[Any]:
-    """A config and those inside it."""
+    """A config and all configs nested in it."""
     from transformers import PreTrainedConfig
 
     yield config
@@ -35,7 +35,7 @@ def config_tree(config: Any) -> Iterator[Any]:
 
 
 def without_hub_kernels(config: Any) -> dict[str, None]:
-    """The arguments of `from_pretrained` that undo a config's choice of such a kernel."""
+    """The arguments of `from_pretrained` that override a config's choice of a hub kernel."""
     return {
         name: None
         for name, allowed in _BUILT_IN.items()
@@ -44,22 +44,25 @@ def without_hub_kernels(config: Any) -> dict[str, None]:
 
 
 def load_unconverted(model_class: Any, source: Any, **kwargs: Any) -> Any:
-    """For a repository without safetensors, transformers would ask a service to convert it, and
-    load a revision that its owner has not merged."""
-    before = os.environ.get(_NO_CONVERSION)
+    """Call `from_pretrained` with automatic conversion turned off.
+
+    For a repository without safetensors, transformers would ask a service to convert it, and load a
+    revision that its owner has not merged.
+    """
+    previous = os.environ.get(_NO_CONVERSION)
     os.environ[_NO_CONVERSION] = "1"
     try:
         return model_class.from_pretrained(source, **kwargs)
     finally:
         os.environ.pop(_NO_CONVERSION, None)
-        os.environ.update({} if before is None else {_NO_CONVERSION: before})
+        os.environ.update({} if previous is None else {_NO_CONVERSION: previous})
 
 
 _from_pretrained: Callable[..., Any] = load_unconverted
 
 
 def load_with(loader: Callable[..., Any]) -> None:
-    """`nonlin.models`, a later layer, gives the loader that also restores swaps."""
+    """Set the loader. `nonlin.models`, a later layer, sets one that also restores swaps."""
     global _from_pretrained
     _from_pretrained = loader
 
@@ -71,7 +74,7 @@ def require(package: str) -> Any:
 
 
 def load_pretrained(source: str, dtype: torch.dtype, head: bool) -> tuple[nn.Module, list[str]]:
-    """The model, with the head that its config names if `head`, and notes on what it lacks."""
+    """The model, with the head that its config names if `head`, and notes on missing parts."""
     path = Path(source).expanduser()
     if (path / _ADAPTER_CONFIG).is_file() and not (path / _ADAPTER_WEIGHTS).is_file():
         raise ValueError(f"the adapter has no {_ADAPTER_WEIGHTS}, and pickles are not read")
@@ -79,7 +82,7 @@ def load_pretrained(source: str, dtype: torch.dtype, head: bool) -> tuple[nn.Mod
         model, missing = _load_adapter(path, dtype)
         return model if head else model.get_base_model().base_model, _untrained(missing)
     source, config = _read_config(source)
-    saved = _saved_class(config)
+    saved = saved_class(config)
     has_head = head and head_of(saved, config) is not None
     model, missing = _load_weights(source, config, saved if has_head else "AutoModel", dtype)
     notes = _untrained(missing)
@@ -101,7 +104,7 @@ def _read_config(source: str) -> tuple[str, Any]:
         return source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
-def _saved_class(config: Any) -> str:
+def saved_class(config: Any) -> str:
     return (config.architectures or [""])[0]
 
 
@@ -152,13 +155,13 @@ def _adapter_shapes(folder: Path) -> dict[str, list[int]]:
 
 
 def _adapted_class(settings: dict[str, Any], config: Any) -> str:
-    """The class that the adapter was trained in, which may not be its base model's."""
+    """The class that the adapter was trained with, which may differ from its base model's."""
     task = settings.get("task_type")
     for head in HEADS:
         if task and task == head.peft_task and head.class_names(config):
             return head.class_names(config)[0]
     recorded = (settings.get("auto_mapping") or {}).get("base_model_class")
-    name = recorded or _saved_class(config)
+    name = recorded or saved_class(config)
     return name if task != "FEATURE_EXTRACTION" and head_of(name, config) else "AutoModel"
 
 
@@ -171,7 +174,7 @@ def _untrained(missing: list[str]) -> list[str]:
 
 @contextlib.contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    """Its warnings are of a head that is dropped on purpose, or are repeated in the notes."""
+    """Silence transformers: it warns of heads that we drop on purpose, or of what we report."""
     transformers = require("transformers")
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()

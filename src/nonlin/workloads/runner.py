@@ -12,12 +12,12 @@ from nonlin.workloads.inputs import Inputs
 
 
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
-    """A copy of the model that shares its parameters, and so takes next to no memory."""
+    """A copy of the model that shares its parameters, and so takes almost no memory."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 class Runner:
-    """Runs a model on fixed inputs. It never writes a `.grad`, so copies do not meet.
+    """Runs a model on fixed inputs. It never writes `.grad`, so runners can share parameters.
 
     `autocast` is the device on which forward runs under bfloat16 autocast, if any.
     """
@@ -27,7 +27,7 @@ class Runner:
         self.inputs = inputs
         self.autocast = autocast
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._directions: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
+        self._grad_outputs: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
 
     def infer(self) -> list[Tensor]:
         """The outputs in evaluation mode, without gradients."""
@@ -44,7 +44,7 @@ class Runner:
         return list(float_tensors(self.call(training)))
 
     def objective(self, training: bool = True) -> list[Tensor]:
-        """The loss, or without one all outputs. As in a trainer, the logits are dropped unread."""
+        """The loss, or all outputs if there is none. As in a trainer, the logits are never read."""
         output = self.call(training)
         return loss_of(output) or list(float_tensors(output))
 
@@ -66,27 +66,27 @@ class Runner:
         outputs = [output for output in outputs if output.requires_grad]
         if not outputs or not sources:
             return []
-        directions = [self._direction(output) for output in outputs]
-        return list(torch.autograd.grad(outputs, sources, directions, materialize_grads=True))
+        grad_outputs = [self._grad_output(output) for output in outputs]
+        return list(torch.autograd.grad(outputs, sources, grad_outputs, materialize_grads=True))
 
     def training_step(self) -> list[Tensor]:
         """Forward and backward in training mode, without an optimiser."""
         return self.backward(self.objective())
 
-    def _direction(self, output: Tensor) -> Tensor:
-        """A fixed random gradient. That of a plain sum would vanish behind a final norm."""
+    def _grad_output(self, output: Tensor) -> Tensor:
+        """A fixed random grad_output. With all ones, a final norm would cancel the gradient."""
         if not output.ndim:
             return torch.ones_like(output)
         key = (output.shape, output.dtype)
-        if key not in self._directions:
+        if key not in self._grad_outputs:
             generator = torch.Generator().manual_seed(0)
-            direction = torch.randn(output.shape, generator=generator) / output.numel() ** 0.5
-            self._directions[key] = direction.to(output)
-        return self._directions[key]
+            grad_output = torch.randn(output.shape, generator=generator) / output.numel() ** 0.5
+            self._grad_outputs[key] = grad_output.to(output)
+        return self._grad_outputs[key]
 
 
 def loss_of(output: object) -> list[Tensor]:
-    """The scalar that is named `loss`, comes first or is the whole output: one, or none."""
+    """A list with the scalar that is named `loss`, comes first or is the whole output, if any."""
     if isinstance(output, Mapping):
         loss = output.get("loss")
     elif isinstance(output, tuple | list) and output:

@@ -1,4 +1,4 @@
-"""The size of the input where the user gives none."""
+"""Choosing the input size when the user gives none."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import nn
 
 from nonlin.workloads.inputs import Sizes, transformers_model
 
-_TOKENS, _FEWEST_TOKENS, _GPU_BATCH = 512, 128, 8
+_TOKENS, _MIN_TOKENS, _GPU_BATCH = 512, 128, 8
 # Parameters times tokens. A step of this size takes about 5 s on two cores, and a trial a minute.
 _CPU_WORK = 1.4e11
 
@@ -33,14 +33,14 @@ def typical_sizes(
     if on_gpu:
         return Sizes(batch or _GPU_BATCH, length, shape)
     affordable = _CPU_WORK / sum(parameter.numel() for parameter in model.parameters())
-    while not tokens and length > affordable and length // 2 >= _FEWEST_TOKENS:
+    while not tokens and length > affordable and length // 2 >= _MIN_TOKENS:
         length //= 2
     fitted = next((count for count in (Sizes.batch, 2) if count * length <= affordable), 1)
     return Sizes(batch or fitted, length, shape)
 
 
 def _positions(model: Any) -> tuple[int, bool]:
-    """The longest text that it is meant for, and whether a table makes a longer one an error."""
+    """The model's longest sequence, and whether a position embedding makes longer ones an error."""
     config = model.config.get_text_config()
     names = ("max_position_embeddings", "max_target_positions")
     limit = next((n for name in names if (n := getattr(config, name, None) or 0) > 0), None)
@@ -49,6 +49,6 @@ def _positions(model: Any) -> tuple[int, bool]:
     for name, table in model.named_modules():
         is_positional = "position" in name or name.endswith("wpe")
         if is_positional and isinstance(table, nn.Embedding) and table.num_embeddings == limit:
-            # RoBERTa and its kin count positions from the padding index up.
+            # RoBERTa and similar models number positions from after the padding index.
             return limit - (0 if table.padding_idx is None else table.padding_idx + 1), True
     return limit, False

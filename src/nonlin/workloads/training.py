@@ -1,4 +1,4 @@
-"""A model set up as for a fine-tune: with its head and labels, LoRA, checkpointing and a device."""
+"""A model set up for fine-tuning: with its head and labels, LoRA, checkpointing and a device."""
 
 import re
 import warnings
@@ -42,7 +42,7 @@ class Recipe:
 
     @property
     def has_slow_products(self) -> bool:
-        """Whether it multiplies in 16 bits on a CPU where torch has only plain loops for that."""
+        """Whether matrix products are in 16 bits on a CPU where torch has only slow loops."""
         dtype = torch.bfloat16 if self.autocast else self.dtype
         if self.device != "cpu" or dtype.itemsize > 2:
             return False
@@ -51,7 +51,7 @@ class Recipe:
 
 
 def load_for_training(source: str | None, recipe: Recipe) -> Workload:
-    """As `load`, but a transformers model keeps its head, and its inputs include labels."""
+    """Like `load`, but a transformers model keeps its head, and its inputs include labels."""
     with loading(source) as name:
         model, inputs, notes = build(source, recipe.dtype, recipe.head)
         if inputs is None:
@@ -66,7 +66,7 @@ def load_for_training(source: str | None, recipe: Recipe) -> Workload:
         if recipe.checkpointing:
             _enable_checkpointing(model)
         if recipe.lora:
-            # The wrapper starts in training mode whatever the model is in, and hides that.
+            # PEFT's wrapper starts in training mode, whatever mode the model inside is in.
             model = _with_lora(model).train(model.training)
         inputs = inputs.to(recipe.device, recipe.dtype)
         return Workload(name, model.to(recipe.device), inputs, recipe.dtype, notes)

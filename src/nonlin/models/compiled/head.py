@@ -1,7 +1,7 @@
-"""Taking an output head and its loss out of a compiled graph, to run as `accelerate` runs them.
+"""Splitting an output head and its loss off a compiled graph, to run them under a `FusionMode`.
 
 A graph has to compute every tensor that it returns, and a model returns its logits. Outside the
-graph they can wait until someone reads them.
+graph they can stay deferred until they are read.
 """
 
 import math
@@ -22,7 +22,7 @@ _NUMBERS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Split(NamedTuple):
-    """The end of a graph. It takes some of the graph's inputs, and all that the rest returns."""
+    """The split-off end of a graph. It takes the graph's `inputs`, then all outputs of the rest."""
 
     module: GraphModule
     inputs: list[int]
@@ -32,7 +32,7 @@ class Split(NamedTuple):
 
 
 def split_off(module: GraphModule) -> Split | None:
-    """Remove the last projection and all after it, if that is a head whose logits can wait."""
+    """Remove the last projection and all later nodes, if it is a head with deferrable logits."""
     graph, nodes = module.graph, list(module.graph.nodes)
     head = next(filter(linear_of, reversed(nodes)), None)
     if head is None or not _is_head(head):
@@ -42,7 +42,7 @@ def split_off(module: GraphModule) -> Split | None:
     used = [node for node in body if not later.isdisjoint(node.users)]
     autocasts = [node for node in used if node.target is internals.enter_autocast]
     results = [node for node in used if node.op.startswith("call") and node not in autocasts]
-    if not results or not _is_cut_cleanly(body, results):
+    if not results or not _can_split(body, results):
         return None
 
     end, copies = Graph(), dict[Node, Node]()
@@ -63,7 +63,7 @@ def split_off(module: GraphModule) -> Split | None:
 
 
 def _is_head(node: Node) -> bool:
-    """Whether the result goes nowhere but into a loss or, with a gradient, out of the graph."""
+    """Whether the result is used only by a loss or, if it requires grad, only as an output."""
     result, linear = tensor_of(node), linear_of(node)
     if result is None or linear is None or node.target is not F.linear:
         return False
@@ -84,8 +84,8 @@ def _is_size(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), torch.Size | torch.SymInt)
 
 
-def _is_cut_cleanly(body: list[Node], results: list[Node]) -> bool:
-    """Only tensors and numbers can pass, and the grad mode must be as the graph found it."""
+def _can_split(body: list[Node], results: list[Node]) -> bool:
+    """Whether only tensors and numbers cross the split, and grad mode is as it was at the start."""
     modes = [node.args[0] for node in body if node.target is internals.set_grad_enabled]
     return modes[-1:] in ([], [torch.is_grad_enabled()]) and all(
         isinstance(node.meta.get("example_value"), _NUMBERS) for node in results

@@ -17,7 +17,7 @@ class Linear(NamedTuple):
 
 
 def function_of(node: Node) -> Any:
-    """As a `TorchFunctionMode` would get it, or None if the node is no call."""
+    """The function as a `TorchFunctionMode` would get it, or None if the node is not a call."""
     if node.op == "call_method":
         return getattr(Tensor, str(node.target), None)
     if node.op != "call_function":
@@ -28,7 +28,7 @@ def function_of(node: Node) -> Any:
 
 
 def tensor_of(node: object) -> Tensor | None:
-    """A tensor without data that is like the node's result, if that is an ordinary tensor."""
+    """The FakeTensor for the node's result, or None if that is not a plain strided tensor."""
     value = node.meta.get("example_value") if isinstance(node, Node) else None
     return value if patches.is_fake(value) and value.layout == torch.strided else None
 
@@ -39,7 +39,7 @@ def shape_of(node: Node) -> tuple[int, ...]:
 
 
 def linear_of(node: Node) -> Linear | None:
-    """The operands of `F.linear`, or of `torch.addmm`, whose weight is the transpose."""
+    """The operands of `F.linear`, or of `torch.addmm`, whose weight is transposed."""
     function = function_of(node)
     operands: Any = node.args
     if function is F.linear and node.kwargs.keys() <= {"bias"} and len(operands) > 1:

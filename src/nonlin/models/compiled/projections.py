@@ -1,4 +1,4 @@
-"""In a compiled graph: nonlin's products, and recomputing the activation or norm before each."""
+"""In a compiled graph: use nonlin's products, and recompute the activation or norm before each."""
 
 import math
 
@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from nonlin.kernels.matmul import engines
 from nonlin.models import thresholds
 from nonlin.models.compiled.nodes import Linear, function_of, linear_of, shape_of, tensor_of
 from nonlin.models.effects import named
 from nonlin.models.operators import CASTS, POINTWISE, PRODUCTS, REDUCTIONS
 from nonlin.models.views import VIEWS
 from nonlin.ops.guard import version
-from nonlin.ops.linear import operator
+from nonlin.ops.linear import has_engine, operator
 
 _KEEP_VALUES = VIEWS | CASTS | {getattr}
 _KEEP_VALUES |= named(Tensor, "detach unsqueeze expand expand_as view_as t chunk split unbind")
@@ -31,14 +30,9 @@ def rewrite(module: GraphModule) -> None:
 
 
 def _gains(node: Node, linear: Linear) -> bool:
-    """Under autocast the result is narrower than the operands."""
+    """Whether nonlin's operator is faster. The result's dtype shows whether autocast is on."""
     tensors = map(tensor_of, (node, *filter(None, linear)))
-    if not all(
-        each is not None and each.is_cpu and each.dtype is torch.float32 for each in tensors
-    ):
-        return False
-    *rows, features = shape_of(linear.input)
-    return engines.engine_for(math.prod(rows), features, shape_of(node)[-1]) is not None
+    return operator.accepts(*tensors) and has_engine(shape_of(linear.input), shape_of(node)[-1])
 
 
 def _replace(node: Node, linear: Linear) -> None:
@@ -49,19 +43,19 @@ def _replace(node: Node, linear: Linear) -> None:
 
 
 def _recompute(linear: Linear) -> None:
-    """Forbid saving the input for the weight's gradient. The backend finds what to save instead."""
+    """Mark the layer's input as recomputed. The backend chooses what to save instead."""
     nodes, weight = _back_to_source(linear.input), tensor_of(linear.weight)
     is_large = math.prod(shape_of(linear.input)) >= thresholds.DEFERRED
     if weight is None or not (weight.requires_grad and is_large and _is_cheap(nodes[-1])):
         return
     for node in nodes:
         node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
-    # torch's caches know a graph by its code, which lacks the metadata.
+    # torch's caches are keyed by the graph's code, which omits this metadata, so rename a node too.
     nodes[-1].name = f"recomputed_{nodes[-1].name}"
 
 
 def _back_to_source(node: Node) -> list[Node]:
-    """The node, and those before it through views and casts."""
+    """The node and its predecessors, back through views and casts."""
     nodes = [node]
     while _keeps_values(nodes[-1]):
         nodes.append(nodes[-1].all_input_nodes[0])
@@ -69,7 +63,7 @@ def _back_to_source(node: Node) -> list[Node]:
 
 
 def _may_change(operand: Node) -> bool:
-    """Whether it is an input of the graph that someone may write to before backward."""
+    """Whether the operand is a graph input that may be written to before backward."""
     source = _back_to_source(operand)[-1]
     if source.op.startswith("call") or (tensor := tensor_of(source)) is None:
         return False
@@ -89,7 +83,7 @@ def _drops(
 
 
 def _is_cheap(node: Node) -> bool:
-    """Whether it follows from what backward needs anyway. A sum would need both of its terms."""
+    """Whether the node can be recomputed from tensors that are saved anyway. A sum cannot."""
     function, result = function_of(node), tensor_of(node)
     large = [each for each in node.all_input_nodes if shape_of(each) == shape_of(node)]
     is_formula = function in POINTWISE or function in REDUCTIONS

@@ -1,4 +1,7 @@
-"""What `accelerate` does with the calls that it follows. Each rule has a file."""
+"""The rules that give a model's calls to kernels. Each has a file.
+
+docs/architecture.md says how to add one.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +27,10 @@ from nonlin.models.rules import (
     synonyms,
 )
 
-# When a deferred result is needed, these are tried in order. Each gives the result from a kernel,
-# or None. If all give None, the call runs as it was written, on operands computed the same way.
+# Fusions are tried in order when a deferred result is needed. Each takes the pending `Expr`, and
+# returns the real result or None. If all return None, the call runs unfused, and each pending
+# operand is evaluated in the same way. `formula.fuse` takes any formula, so specific rules precede
+# it.
 FUSIONS: tuple[Callable[[Expr], Tensor | None], ...] = (
     sparse.fuse,
     projection.fuse,
@@ -35,7 +40,8 @@ FUSIONS: tuple[Callable[[Expr], Tensor | None], ...] = (
     formula.fuse,
 )
 
-# These get the mode and a call's arguments as it is made. Each gives the result, or None.
+# Replacements run when the torch function is called. Each takes the mode and the call's arguments,
+# which may be `Deferred` tensors, and returns the result, or None to let torch run the call.
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     F.dropout: dropout.replace,
     torch.dropout: dropout.replace_builtin,

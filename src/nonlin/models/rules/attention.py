@@ -1,9 +1,7 @@
-"""Attention with dropout, as torch computes it on the CPU, but without a stored mask.
+"""Attention with dropout, as torch computes it on the CPU, but without saving a mask.
 
-With a dropout rate, torch has no fused attention for the CPU: it runs these same steps.
+With dropout, torch has no fused attention for the CPU, and runs these same steps.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +9,13 @@ from torch import Tensor
 from nonlin import internals
 from nonlin.activations.random import dropout
 from nonlin.models import thresholds
-from nonlin.models.deferred import computed
+from nonlin.models.deferred import Mode, computed
+from nonlin.models.thresholds import Category
 from nonlin.ops import uses_kernel
 
 
 def replace(
-    mode: Any,
+    mode: Mode,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -26,7 +25,7 @@ def replace(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """`scaled_dot_product_attention`, or None where torch's has to run."""
+    """Replaces `scaled_dot_product_attention`."""
     if not (mode.dropout and isinstance(dropout_p, float) and 0 < dropout_p < 1):
         return None
     query, key, value, attn_mask = map(computed, (query, key, value, attn_mask))
@@ -36,7 +35,7 @@ def replace(
         return None
     if attn_mask is not None and (is_causal or not _is_plain_mask(attn_mask)):
         return None
-    mode.note([], lambda: "dropout", "attention that saves no mask")
+    mode.report_kernel([], "dropout", "attention that saves no mask", Category.DROPOUT)
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale
     return mode.run(_attention, arguments, {}, is_kernel=True)
 

@@ -1,4 +1,4 @@
-"""A mixture of experts: their tokens and stacked weights, in a loop or in one grouped product."""
+"""Mixtures of experts: gathering tokens, indexing stacked weights, and the grouped product."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from torch.nn import Parameter
 from nonlin import internals
 from nonlin.kernels.matmul import engines
 from nonlin.models import thresholds
-from nonlin.models.deferred import computed
-from nonlin.models.meta import Kind
+from nonlin.models.deferred import Mode, computed
+from nonlin.models.meta import TensorSpec
 from nonlin.models.rules.projection import REASON
 from nonlin.ops import guard, uses_kernel
 from nonlin.ops.gather import gather
@@ -19,7 +19,7 @@ from nonlin.ops.linear.grouped import grouped
 from nonlin.ops.recompute import may_be_recomputed
 
 
-def getitem(mode: Any, tensor: Tensor, index: Any) -> Tensor | None:
+def getitem(mode: Mode, tensor: Tensor, index: Any) -> Tensor | None:
     if not guard.needs_grad([tensor]) or mode.state.is_traced:
         return None
     if type(tensor) is Parameter:
@@ -27,22 +27,23 @@ def getitem(mode: Any, tensor: Tensor, index: Any) -> Tensor | None:
     return _gather(mode, tensor, index) if type(index) is Tensor and tensor.ndim == 2 else None
 
 
-def _gather(mode: Any, tokens: Tensor, indices: Tensor) -> Tensor | None:
-    """Each expert saves a copy of its tokens, which can be picked again from the norm's result."""
+def _gather(mode: Mode, tokens: Tensor, indices: Tensor) -> Tensor | None:
+    """`tokens[indices]`, gathered again in backward, so that the expert need not save its copy."""
     if (indices.dtype, indices.ndim, indices.device) != (torch.int64, 1, tokens.device):
         return None
     if tokens.numel() < thresholds.on(tokens.is_cpu, thresholds.DEFERRED):
         return None
     if not uses_kernel(tokens := computed(tokens)) or not may_be_recomputed(tokens):
         return None
-    with mode.saving([tokens]):
+    with mode.recomputing([tokens]):
         return gather(tokens, indices)
 
 
-def _select(mode: Any, stack: Tensor, index: Any) -> Tensor | None:
-    """`stack[index]`, from one `unbind` for all indices.
+def _select(mode: Mode, stack: Tensor, index: Any) -> Tensor | None:
+    """`stack[index]`, from one `unbind` that all indices share.
 
-    torch would pad each expert's gradient with zeros to the whole stack, and add those up.
+    With plain indexing, torch pads each expert's gradient with zeros to the size of the whole
+    stack, and adds those up.
     """
     is_number = type(index) is Tensor and index.is_cpu and index.shape == ()
     index = int(index) if is_number and index.dtype is torch.int64 else index
@@ -52,19 +53,19 @@ def _select(mode: Any, stack: Tensor, index: Any) -> Tensor | None:
         or not guard.is_plain_weight(stack)
     ):
         return None
-    key = id(stack), guard.version(stack), stack.untyped_storage(), Kind.of(stack)
+    key = id(stack), guard.version(stack), stack.untyped_storage(), TensorSpec.of(stack)
     if key not in mode.unbound:
         mode.unbound[key] = dict(enumerate(stack.unbind()))
     if (part := mode.unbound[key].get(index)) is None:
         return None
-    # Unlike a result of `unbind`, a view of its own gets no gradient if it is not used, and may
-    # outlive a write to the stack.
+    # Return a fresh view. Unlike an output of `unbind`, it gets no gradient if it is unused, and it
+    # stays usable after a write to the stack.
     internals.set_creation_meta(view := part.view_as(part), internals.ORDINARY_VIEW)
     return view
 
 
 def grouped_mm(
-    mode: Any,
+    mode: Mode,
     input: Tensor,
     mat2: Tensor,
     offs: Tensor | None = None,
@@ -83,6 +84,6 @@ def grouped_mm(
     ends = offs.tolist()
     if [0, *ends] != sorted([0, *ends]) or ends[-1] != len(input):
         return None
-    mode.note([], lambda: "grouped_mm", REASON)
-    with mode.saving([input]):
+    mode.report_kernel([], "grouped_mm", REASON)
+    with mode.recomputing([input]):
         return grouped(input, mat2, ends)

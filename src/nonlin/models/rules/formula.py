@@ -1,4 +1,4 @@
-"""Any formula of one large tensor, a gate of two, or a norm however it is written: one kernel."""
+"""One kernel for a formula of one large tensor, a gate of two, or a norm in any spelling."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from nonlin.models.deferred import Expr
 from nonlin.models.naming import name_with_values
 from nonlin.models.operators import PRODUCTS, normalised
 from nonlin.models.subgraph import Subgraph, largest_subgraph
+from nonlin.models.thresholds import Category
 from nonlin.ops import pointwise, uses_kernel
 from nonlin.ops.calls import Call
 from nonlin.ops.dispatch_cache import finished
@@ -22,56 +23,67 @@ from nonlin.ops.rowwise import prepare_rowwise
 
 def fuse(expr: Expr) -> Tensor | None:
     graph = largest_subgraph(expr) if expr.meta.has_kernel else None
-    if graph is None or not fits(graph) or (graph.pattern.is_cheap and not _is_late_gate(graph)):
+    if graph is None or not can_fuse(graph):
         return None
-    return run(graph, graph.pattern.formula, ())
+    return run(graph) if not graph.pattern.is_cheap or _is_recomputable_product(graph) else None
 
 
-def fits(graph: Subgraph) -> bool:
-    """Whether a kernel can write the result that torch would give, and holds no more for it."""
+def can_fuse(graph: Subgraph) -> bool:
+    """Whether a kernel can produce torch's result without saving more for backward than torch."""
     root, pattern = graph.calls[-1], graph.pattern
-    if pattern.formula.reduces and (root.writes or not root.meta.result.is_contiguous):
+    if pattern.formula.reduces and (root.writes_real_tensor or not root.meta.result.is_contiguous):
         return False
-    if root.writes and graph.leaves[0] is not root.arguments[0]:
+    if root.writes_real_tensor and graph.leaves[0] is not root.arguments[0]:
         return False
     tensors = [each for each in graph.leaves if type(each) is not Expr]
-    return not (pattern.reads_masks or pattern.holds_more) and uses_kernel(*tensors)
+    return not (pattern.reads_masks or pattern.saves_more_than_torch) and uses_kernel(*tensors)
 
 
-def _is_late_gate(graph: Subgraph) -> bool:
-    """The product of an activation that had to be computed alone can still be recomputed."""
+def _is_recomputable_product(graph: Subgraph) -> bool:
+    """Whether this multiplies a kernel's output, so that fusing it lets backward recompute both."""
     is_product = graph.calls[0].func in PRODUCTS and graph.calls[0].meta.saves == (0, 1)
-    if not (graph.pattern.needs_grad and (graph.pattern.inputs > 1 or is_product)):
+    if not (graph.pattern.needs_grad and (graph.pattern.input_count > 1 or is_product)):
         return False
     return any(may_be_recomputed(e.compute() if isinstance(e, Expr) else e) for e in graph.leaves)
 
 
-def note(graph: Subgraph, values: Sequence[Any]) -> None:
-    """Tell the report that a kernel runs the graph's formula."""
+def report_kernel(graph: Subgraph, values: Sequence[Any]) -> None:
+    """Add the subgraph's formula to the report. Dropout is reported by its own rule."""
     if calls := [call for call in graph.calls if not call.meta.is_random]:
-        calls[0].owner.note(calls, lambda: _name(graph, values), graph.pattern.gain)
-
-
-def _name(graph: Subgraph, values: Sequence[Any]) -> str:
-    formula = graph.pattern.formula
-    if graph.calls[0].func is not normalised or len(formula.parameters) < 3:
-        return name_with_values(formula, values)
-    # With these statistics the norm does nothing, and what is left has a name.
-    return f"norm and {name_with_values(formula, [values[0], 0.0, 1.0, 0.0, *values[4:]])}"
+        formula, mode, reason = graph.pattern.formula, calls[0].mode, graph.pattern.reason
+        if graph.calls[0].func is normalised and len(formula.parameters) >= 3:
+            # A mean of 0, a scale of 1 and a shift of 0 leave only the formula after the norm.
+            rest = [values[0], 0.0, 1.0, 0.0, *values[4:]]
+            mode.report_kernel(
+                calls,
+                lambda: f"norm and {name_with_values(formula, rest)}",
+                reason,
+                Category.CHANNEL_NORM,
+            )
+        else:
+            mode.report_kernel(calls, lambda: name_with_values(formula, values), reason)
 
 
 def run(
-    graph: Subgraph, formula: Formula, more: Sequence[Any], given: Mapping[int, Any] | None = None
+    graph: Subgraph,
+    formula: Formula | None = None,
+    extra: Sequence[Any] = (),
+    given: Mapping[int, Any] | None = None,
 ) -> Tensor:
-    """The graph's formula, or one with `more` values, with torch's dtype and strides."""
+    """Run the subgraph as one kernel. The result has the dtype and strides that torch would give.
+
+    `formula` replaces the subgraph's own formula, and takes the `extra` values after its values.
+    `given` is as in `Subgraph.values`.
+    """
     root, own = graph.calls[-1], graph.values(given or {})
-    note(graph, own)
+    formula = graph.pattern.formula if formula is None else formula
+    report_kernel(graph, own)
     dtype, shape, strides, _, device = root.meta.result
-    values = [*own, *more]
-    with root.owner.saving(values, is_kernel=root.state.hooks is not None):
+    values = [*own, *extra]
+    with root.running_kernel(values):
         if formula.reduces:
             return finished(prepare_rowwise(operation_of(formula, dtype), dtype, *values))
-        if root.writes:
+        if root.writes_real_tensor:
             return pointwise(formula, *values, inplace=True)
         output = Output(shape, strides, dtype, device)
         return finished(Call.ready(Pointwise(formula, output=output), values))

@@ -1,4 +1,4 @@
-"""Projection, formula, projection, where the formula is zero for most units: skip those."""
+"""Projection, formula, projection, skipping the hidden units for which the formula is zero."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +9,7 @@ from nonlin.models.naming import name_with_values
 from nonlin.models.operators import PRODUCTS
 from nonlin.models.rules.dropout import REASON
 from nonlin.models.subgraph import largest_subgraph
+from nonlin.models.thresholds import Category
 from nonlin.ops import sparse
 
 
@@ -35,20 +36,26 @@ def fuse(expr: Expr) -> Tensor | None:
     (first,) = graph.leaves
     if not isinstance(first, Expr) or not is_pending(first) or first.func is not F.linear:
         return None
-    if (silent := silent_range(graph.pattern.formula, graph.numbers)) is None:
+    formula = graph.pattern.formula
+    if (silent := silent_range(formula, graph.numbers)) is None:
         return None
 
     input, *weights = first.values()
-    before = first.compute()
-    if not sparse.is_large(before, input) or not sparse.seems_sparse(
-        before, input.shape[-1], silent
+    pre_activation = first.compute()
+    if not sparse.is_large(pre_activation, input) or not sparse.seems_sparse(
+        pre_activation, input.shape[-1], silent
     ):
         return None
     up_input, *up_weights = up.values() if up else [input]
     down = sparse.Weights(*expr.values(1))
-    with expr.owner.saving([input, up_input], is_kernel=expr.state.hooks is not None):
+    with expr.running_kernel([input, up_input]):
         found = sparse.activated(
-            graph.pattern.formula, graph.numbers, silent, before, input, sparse.Weights(*weights)
+            formula,
+            graph.numbers,
+            silent,
+            pre_activation,
+            input,
+            sparse.Weights(*weights),
         )
         if found and up:
             found = found.times(up_input, sparse.Weights(*up_weights))
@@ -56,8 +63,11 @@ def fuse(expr: Expr) -> Tensor | None:
             found = found.dropped(dropout.func.p, dropout.func.seeds)
         result = None if found is None else found.projected(down)
     if result is not None:
-        name = lambda: f"sparse {name_with_values(graph.pattern.formula, [before, *graph.numbers])}"  # noqa: E731
-        expr.owner.note([first, expr], name, "skips the units that are zero")
+        expr.mode.report_kernel(
+            [first, expr],
+            lambda: "sparse " + name_with_values(formula, [pre_activation, *graph.numbers]),
+            "skips the units that are zero",
+        )
         if dropout:
-            expr.owner.note([dropout], lambda: "dropout", REASON)
+            expr.mode.report_kernel([dropout], "dropout", REASON, Category.DROPOUT)
     return result
