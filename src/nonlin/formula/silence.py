@@ -1,4 +1,4 @@
-"""Finding a formula's silent range: where its value and its derivative are exactly zero.
+"""Finding a formula's inactive range: where its value and its derivative are exactly zero.
 
 The proof uses float32 interval arithmetic, on the intervals between the formula's constants. A node
 that cannot be bounded may have any value, including NaN. So the search may miss a range, but never
@@ -17,7 +17,7 @@ from nonlin.formula.formula import Formula
 from nonlin.formula.graph import Node, walk
 from nonlin.formula.ranges import Range
 
-# Larger inputs never count as silent. Up to this size, low powers of x cannot overflow.
+# Larger inputs never count as inactive. Up to this size, low powers of x cannot overflow.
 _MAX_INPUT = 2.0**24
 _MAX_EDGES = 17
 _FLOAT32_MAX = 3.4e38
@@ -49,12 +49,12 @@ _ROUNDED: dict[str, Callable[..., float]] = {
 
 
 def silent_range(formula: Formula, values: Sequence[Any] = ()) -> Range | None:
-    """The widest silent range, ends included, given the `values` of the variables after x."""
+    """The widest inactive range, ends included, given the `values` of the variables after x."""
     if values and not all(type(value) is float for value in values):
         return None
-    known = formula.cache.get("silent range")
+    known = formula.cache.get("inactive range")
     if known is None or known[0] != tuple(values):
-        known = formula.cache["silent range"] = tuple(values), _search(formula, values)
+        known = formula.cache["inactive range"] = tuple(values), _search(formula, values)
     return known[1]
 
 
@@ -68,14 +68,15 @@ def _search(formula: Formula, values: Sequence[float]) -> Range | None:
     sizes = {abs(each[0]) for each in given.values() if each and abs(each[0]) < _MAX_INPUT}
     edges = sorted({0.0, *sizes, *[-size for size in sizes]}, key=abs)[:_MAX_EDGES]
 
-    def is_silent(piece: Range) -> bool:
+    def is_inactive(piece: Range) -> bool:
         found = {**given, x: piece}
         for node in nodes:
             if node.args:
                 found[node] = _interval(node, [found.get(arg) for arg in node.args])
         return all(found.get(root) == (0, 0) for root in roots)
 
-    runs = [list(run) for silent, run in itertools.groupby(_pieces(edges), is_silent) if silent]
+    groups = itertools.groupby(_pieces(edges), is_inactive)
+    runs = [list(run) for inactive, run in groups if inactive]
     spans = [(run[0][0], run[-1][1]) for run in runs if run[0][0] < run[-1][1]]
     return max(spans, key=lambda span: span[1] - span[0], default=None)
 

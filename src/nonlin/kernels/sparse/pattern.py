@@ -1,4 +1,4 @@
-"""Finding the active entries of a matrix: the ones outside the activation's silent range."""
+"""Finding the active entries of a matrix: the ones outside the activation's inactive range."""
 
 from array import array
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
-"""A feed-forward block that skips its silent units, where the activation is exactly zero.
+"""A feed-forward block that skips its inactive units, where the activation is exactly zero.
 
-The first projection is dense. Only the entries of its output outside the activation's silent range
-are kept, and the rest of forward and all of backward work on those.
+The first projection is dense. Only the active entries of its output are kept, and the rest of
+forward and all of backward work on those.
 """
 
 from nonlin.ops.sparse.hidden import (

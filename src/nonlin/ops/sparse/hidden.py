@@ -45,13 +45,13 @@ def is_large(pre_activation: Tensor, input: object) -> bool:
     return pre_activation.numel() * input.shape[-1] >= kernels.LEAST_WORK
 
 
-def seems_sparse(pre_activation: Tensor, features: int, silent: Range) -> bool:
+def seems_sparse(pre_activation: Tensor, features: int, inactive: Range) -> bool:
     """Whether a few sampled rows are sparse enough for the sparse products to be faster."""
     return (
         can_use_kernels(pre_activation)
         and not is_observed()
         and pre_activation.is_contiguous()
-        and kernels.sampled_density(pre_activation, *silent)
+        and kernels.sampled_density(pre_activation, *inactive)
         < _greatest_density(pre_activation, features)
     )
 
@@ -102,7 +102,7 @@ class Hidden:
 def activated(
     formula: Formula,
     values: Sequence[float],
-    silent: Range,
+    inactive: Range,
     pre_activation: Tensor,
     input: Tensor,
     first: Weights,
@@ -114,14 +114,12 @@ def activated(
     features, units = input.shape[-1], pre_activation.shape[-1]
     if not can_use_kernels(input) or not first.fits(features, units):
         return None
-    if pre_activation.requires_grad != needs_grad(
-        each for each in (input, *first) if each is not None
-    ):
+    sources = [each for each in (input, *first) if each is not None]
+    if pre_activation.requires_grad != needs_grad(sources):
         return None
     matrix = pre_activation.detach().view(-1, units)
-    if (
-        found := kernels.find(matrix, *silent, _greatest_density(pre_activation, features))
-    ) is None:
+    found = kernels.find(matrix, *inactive, _greatest_density(pre_activation, features))
+    if found is None:
         return None
     pattern, known = found
     entries = to_entries(pattern, [known], _as_matrix(input), *first)
