@@ -60,7 +60,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# The tools for whole models are loaded at first use, which keeps `import nonlin` quick.
+# These are imported at first use, which keeps `import nonlin` fast.
 _TOOLS = {
     **dict.fromkeys(("accelerate", "from_pretrained", "restore", "swap"), "models"),
     **dict.fromkeys(("diagnose", "monitor", "gain", "init_"), "health"),
@@ -77,7 +77,7 @@ def _load_tool(name: str) -> Any:
     return getattr(importlib.import_module(f"nonlin.{_TOOLS[name]}"), name)
 
 
-if not TYPE_CHECKING:  # A type checker would then accept any name.
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
     __getattr__ = _load_tool
 
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from nonlin.activations.base import ActivationBase
 from nonlin.display import Report, Table
-
-if TYPE_CHECKING:
-    from nonlin.activations.activation import Activation
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -36,32 +34,32 @@ class WorstError:
     share_input: float
 
     def merge(self, other: WorstError) -> WorstError:
-        """The worst over the inputs of both."""
+        """The worst errors of both."""
         by_ulps = max(self, other, key=lambda error: error.ulps)
         by_share = max(self, other, key=lambda error: error.share)
         return WorstError(by_ulps.ulps, by_ulps.ulps_input, by_share.share, by_share.share_input)
 
 
 class Contract:
-    """What the contract allows at the inputs `x`, whose dtype is the one being judged.
+    """The error that the contract allows at the inputs `x`, for results in the dtype of `x`.
 
-    `quantity` is "value" or "derivative". `exact` is that quantity in float64, and `slope` is
-    its own derivative.
+    `quantity` is "value" or "derivative". `exact` is that quantity in float64, and `derivative` is
+    the derivative of `exact`.
     """
 
-    def __init__(self, quantity: str, x: Tensor, exact: Tensor, slope: Tensor) -> None:
+    def __init__(self, quantity: str, x: Tensor, exact: Tensor, derivative: Tensor) -> None:
         self.x = x
-        self.exact = _on_the_number_line(exact, x.dtype)
+        self.exact = _as_finite_float64(exact, x.dtype)
         self.ulp = ulp(self.exact, x.dtype)
         if x.dtype == torch.float32:
-            sensitivity = slope.abs().nan_to_num_(nan=0.0, posinf=0.0).mul_(ulp(x, x.dtype))
+            sensitivity = derivative.abs().nan_to_num_(nan=0.0, posinf=0.0).mul_(ulp(x, x.dtype))
             self.bound = ALLOWED_ULPS[quantity] * self.ulp + INPUT_ULPS * sensitivity + NEGLIGIBLE
         else:
             self.bound = self.ulp.clamp(min=NEGLIGIBLE)
 
     def worst_error(self, result: Tensor) -> WorstError:
-        """How far `result` strays. A share above 1 breaks the contract."""
-        error = (_on_the_number_line(result, self.x.dtype) - self.exact).abs_()
+        """The worst error in `result`. A share of the bound above 1 breaks the contract."""
+        error = (_as_finite_float64(result, self.x.dtype) - self.exact).abs_()
         shares = error / self.bound
         ulps = torch.threshold_(error, NEGLIGIBLE, 0.0).div_(self.ulp)
         return WorstError(*self._largest(ulps), *self._largest(shares))
@@ -79,11 +77,11 @@ def ulp(values: Tensor, dtype: torch.dtype) -> Tensor:
     return power_of_two.view(torch.float64).mul_(limits.eps)
 
 
-def _on_the_number_line(values: Tensor, dtype: torch.dtype) -> Tensor:
+def _as_finite_float64(values: Tensor, dtype: torch.dtype) -> Tensor:
     """`values` in float64, such that any two have a finite distance.
 
-    All that overflows `dtype` lies one step beyond its largest number. NaN lies so far beyond
-    that only another NaN is near it.
+    A value that overflows `dtype` becomes one ulp more than its largest number. NaN becomes a
+    number so large that only another NaN is close to it.
     """
     overflow = 2.0 ** math.ceil(math.log2(torch.finfo(dtype).max))
     return values.double().clamp(-overflow, overflow).nan_to_num_(nan=1e200)
@@ -132,7 +130,7 @@ class AccuracyReport(Report):
 
     @property
     def within_contract(self) -> bool:
-        """Whether every error is within the bound that the catalogue keeps."""
+        """Whether every error is within the bound that the built-in activations meet."""
         return all(measurement.worst.share <= 1 for measurement in self.measurements)
 
     def to_dict(self) -> dict[str, Any]:
@@ -142,9 +140,9 @@ class AccuracyReport(Report):
         arguments = "".join(f", {name}={value!r}" for name, value in self.values.items())
         columns = ["dtype", "of", "inputs", "worst ulp", "at", "share of bound", "at"]
         rows = [_row(measurement) for measurement in self.measurements]
-        verdict = "Within" if self.within_contract else "Outside"
+        outcome = "Within" if self.within_contract else "Outside"
         notes = (
-            f"{verdict} the accuracy contract, measured against the same formula in float64.",
+            f"{outcome} the accuracy contract, measured against the same formula in float64.",
             "Near a zero, many ulp can be a small error: the share of the bound allows for that.",
         )
         return [Table(f"Accuracy of {self.name}(x{arguments})", columns, rows, notes)]
@@ -163,7 +161,7 @@ def _row(measurement: Measurement) -> list[str]:
     ]
 
 
-def check(activation: Activation, /, **values: Any) -> AccuracyReport:
+def check(activation: ActivationBase, /, **values: Any) -> AccuracyReport:
     """Measure the value and the derivative on the CPU, against the fallback in float64.
 
     `values` are the activation's arguments, a single number for each parameter.
@@ -186,7 +184,7 @@ def _single(name: str, value: Any) -> Any:
 
 
 def _measure(
-    activation: Activation, values: dict[str, Any], dtype: torch.dtype
+    activation: ActivationBase, values: dict[str, Any], dtype: torch.dtype
 ) -> list[Measurement]:
     # Where an input equals a rounded parameter, torch may put it on the other side of a jump
     # than float64 does, and the contract follows torch.
@@ -204,14 +202,14 @@ def _measure(
             str(dtype).removeprefix("torch."),
             quantity,
             len(x),
-            Contract(quantity, x, exact, slope).worst_error(result.detach()),
+            Contract(quantity, x, exact, derivative).worst_error(result.detach()),
         )
-        for quantity, (result, exact, slope) in comparisons.items()
+        for quantity, (result, exact, derivative) in comparisons.items()
     ]
 
 
 def _in_float64(
-    activation: Activation, values: dict[str, Any], x: Tensor
+    activation: ActivationBase, values: dict[str, Any], x: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The value and its first two derivatives."""
     wide = x.double().requires_grad_()

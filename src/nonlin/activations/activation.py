@@ -1,129 +1,31 @@
-"""An activation: one definition, and all that follows from it."""
+"""The `Activation` class, and the decorator that makes one from a function."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, overload
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from nonlin.activations import arrays, channels
-from nonlin.activations.arguments import Arguments, Bound, are_numbers
+from nonlin.activations.base import ActivationBase
 from nonlin.activations.definition import Definition, Derivatives
 from nonlin.activations.module import ActivationModule
-from nonlin.activations.packing import Layout, halves
-from nonlin.formula import Formula, FormulaError
-from nonlin.formula.graph import substitute
-from nonlin.formula.traced import Traced
-from nonlin.formula.writing import write_number
-from nonlin.ops import uses_kernel
-from nonlin.ops.dispatch_cache import DispatchCache, finished
-from nonlin.ops.elementwise import prepare_pointwise
-from nonlin.ops.in_place import through_a_copy
-from nonlin.ops.observing import is_observed, show
-from nonlin.ops.packed import prepare_packed
-from nonlin.ops.row_formulas import prepare_row_formula
+from nonlin.formula import FormulaError
 
 if TYPE_CHECKING:
     from nonlin.activations.accuracy import AccuracyReport
 
-# What a parameter may be.
+# The type of a parameter.
 type Value = float | Tensor
 
 
-class Activation[**P]:
+class Activation[**P](ActivationBase[P]):
     """A pointwise function with fused kernels. `nonlin.activation` makes one from a formula.
 
     Call it with a tensor or a NumPy array, then the formula's own arguments. A parameter is a
     number, or a tensor that broadcasts against the input and gets a gradient. `inplace=True`
     writes the result into the input.
     """
-
-    def __init__(self, name: str, definition: Definition, doc: str | None = None) -> None:
-        self.name = self.__name__ = name
-        self.__doc__ = doc
-        self.aliases: tuple[str, ...] = ()
-        self.defaults, self.options = definition.defaults, definition.options
-        self._definition = definition
-        self._arguments = Arguments(name, definition)
-        # Each way in has a table of its own, since a shorter key is quicker to look up.
-        self._calls = DispatchCache(partial(self._prepare, None, False))
-        self._calls_in_place = DispatchCache(partial(self._prepare, None, True))
-        self._calls_along = DispatchCache(self._prepare)
-        self._bound_calls = DispatchCache(self._apply)
-        self._gated_calls = DispatchCache(self._prepare_gated)
-        self._usual_choice = tuple(choices[0] for choices in self.options.values())
-        usual = definition.folded.get(self._usual_choice)
-        # The formula of the input alone, with every default folded in, if all have one.
-        self.usual_formula = usual.value if usual and usual.slope else None
-
-    @overload
-    def __call__[Array: (Tensor, np.ndarray)](
-        self, input: Array, *args: P.args, **kwargs: P.kwargs
-    ) -> Array: ...
-    @overload
-    def __call__[Array: (Tensor, np.ndarray)](
-        self, input: Array, *args: Any, inplace: bool, **kwargs: Any
-    ) -> Array: ...
-    def __call__(self, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
-        return (self._calls_in_place if inplace else self._calls).call(args, kwargs)
-
-    def along(self, dim: int, input: Tensor, inplace: bool, values: dict[str, Any]) -> Tensor:
-        """A module's call, in which a vector holds a value for each channel along `dim`."""
-        return self._calls_along.call((dim, inplace, input), values)
-
-    def derivative[Array: (Tensor, np.ndarray)](
-        self, input: Array, *args: P.args, **kwargs: P.kwargs
-    ) -> Array:
-        """The derivative at each element of the input, itself differentiable."""
-        self.require_pointwise("derivative")
-        bound: Bound = self._bind(args, kwargs)
-        call = (bound.forms.slope, None, bound.inplace, input, *bound.values)
-        return self._bound_calls.call(call)
-
-    def gated[Array: (Tensor, np.ndarray)](
-        self,
-        gate: Array,
-        up: Array | None = None,
-        *args: Any,
-        layout: Layout | None = None,
-        dim: int = -1,
-        **kwargs: Any,
-    ) -> Array:
-        """activation(gate) · up, in one pass.
-
-        Without `up`, `gate` holds both along `dim`, and `layout` says where the activated half
-        is: "first", "second", or "interleaved" at the even positions.
-        """
-        return self._gated_calls.call((gate, up, layout, dim, *args), kwargs)
-
-    def bound(self, *args: Any, **kwargs: Any) -> tuple[Formula, list[Any]] | None:
-        """The formula for these arguments and its parameters' values, to fuse with more.
-
-        None if a call does more than apply a kernel.
-        """
-        if not args and not kwargs and self.usual_formula is not None:
-            return self.usual_formula, []
-        forms, values, inplace = self._bind(args, kwargs)
-        is_plain = forms.slope is not None and not inplace
-        return (forms.value, values) if is_plain and uses_kernel(*values) else None
-
-    def require_pointwise(self, user: str) -> None:
-        if any(each.slope is None for each in self._definition.general.values()):
-            raise ValueError(
-                f"{user} needs a pointwise activation, but {self.name} looks along rows."
-            )
-
-    def require_learnable(self, name: str, options: dict[str, Any]) -> None:
-        if not self._definition.is_learnable(name, options):
-            raise ValueError(
-                f"{self.name} cannot learn {name}: its derivative is zero everywhere. State a "
-                f"surrogate, as in nonlin.activation(f, derivative={{{name!r}: surrogate}})."
-            )
 
     def module(
         self,
@@ -148,122 +50,23 @@ class Activation[**P]:
 
     def check(self, **values: Any) -> AccuracyReport:
         """Measure the error of the value and the derivative, and find the worst inputs."""
-        from nonlin.activations import accuracy
+        from nonlin.activations import accuracy  # Imported late, to keep `import nonlin` fast.
 
         self.require_pointwise("check")
         return accuracy.check(self, **values)
 
-    @property
-    def formula(self) -> Formula:
-        """The graph, with the parameters as variables and each option at its default."""
-        return self._definition.general[self._usual_choice].value
-
-    @property
-    def text(self) -> str:
-        """The formula as text, from which `nonlin.get` makes an equal activation."""
-        declared = [
-            f"{name} = {None if default is None else write_number(default)}"
-            for name, default in self.defaults.items()
-        ]
-        return "; ".join([*declared, self.formula.text])
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return self._arguments.signature()
-
-    def __repr__(self) -> str:
-        return f"<activation {self.name}>"
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Activation, (self.name, self._definition, self.__doc__)
-
-    def _prepare(
-        self, dim: int | None, inplace: bool, /, input: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        forms, values, inplace = self._bind(args, kwargs, inplace)
-        return self._apply(forms.value, dim, inplace, input, *values)
-
-    def _prepare_gated(
-        self, gate: Any, up: Any, layout: Layout | None, dim: int, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        cut = halves(gate, up, layout, dim)
-        fuses = isinstance(gate, Tensor) and uses_kernel(*([gate] if up is None else [gate, up]))
-        bound = self.bound(*args, **kwargs) if fuses else None
-        if bound is None:
-            first, second = (gate, up) if cut is None else cut.of(gate)
-            return self(first, *args, **kwargs) * second
-        formula, values = bound
-        if cut is None:
-            return prepare_pointwise(formula.gated(), (gate, *values, up))
-        return prepare_packed(formula.gated(), gate, cut, *values)
-
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], inplace: bool = False) -> Bound:
-        bound = self._arguments.bind(args, kwargs, inplace)
-        if bound.values and are_numbers(bound.values):
-            self._check_numbers(*bound.values)
-        return bound
-
-    def _check_numbers(self, *values: float) -> None:
-        """Refuse parameters for which the function is not defined."""
-
-    def _apply(
-        self, formula: Formula, dim: int | None, inplace: bool, input: Any, *values: Any
-    ) -> Any:
-        """The result, or a kernel's call that is ready to give it."""
-        if isinstance(input, (np.ndarray, np.generic)):
-            tensor = arrays.as_tensor(np.asarray(input), to_write=inplace)
-            result = self._bound_calls.call((formula, dim, inplace, tensor, *values))
-            return arrays.as_array(result, input if inplace else None)
-        is_traced = any(isinstance(each, Traced) for each in (input, *values))
-        if not is_traced and not isinstance(input, (Tensor, torch.fx.Proxy)):
-            raise TypeError(
-                f"{self.name} takes a tensor or a NumPy array, but got {type(input).__name__}. "
-                "Convert it with torch.as_tensor."
-            )
-        shaped = [self._shaped(value, input, dim) for value in values]
-        if is_traced:
-            return _inline(formula, [input, *shaped], inplace)
-        for name, value in zip(self.defaults, shaped):  # noqa: B905
-            if isinstance(value, Tensor) and isinstance(input, Tensor):
-                channels.check_fit(self.name, name, value, input)
-        if formula.reduces:
-            return _along_rows(formula, [input, *shaped], inplace)
-        sources = (input, *values) if values else ()
-        return prepare_pointwise(formula, (input, *shaped), inplace, sources)
-
-    def _shaped(self, value: Any, input: Any, dim: int | None) -> Any:
-        """A parameter in the shape in which it broadcasts against the input."""
-        return value if dim is None else channels.along(value, input, dim)
-
-
-def _along_rows(formula: Formula, values: list[Any], inplace: bool) -> Any:
-    if is_observed():
-        return show(
-            formula, values, inplace, lambda: finished(_along_rows(formula, values, inplace))
-        )
-    if not inplace:
-        return prepare_row_formula(formula, values)
-    return through_a_copy(lambda *copied: finished(prepare_row_formula(formula, copied)), values)
-
-
-def _inline(formula: Formula, values: list[Any], inplace: bool) -> Traced:
-    """Called inside another formula, an activation becomes part of it."""
-    trace = next(value.trace for value in values if isinstance(value, Traced))
-    if formula.reduces and not trace.has_rows:
-        raise FormulaError("It calls an activation that looks along rows, which is not pointwise.")
-    nodes = dict(zip(formula.variables, map(trace.node, values), strict=True))
-    result = Traced(substitute(formula.body, nodes), trace)
-    return values[0].become(result) if inplace else result
 
 
 type Function[**P] = Callable[Concatenate[Tensor, P], Tensor]
 
 
-def define(function: Callable[..., Any], slope: Derivatives | None) -> tuple[str, Definition]:
+def define(function: Callable[..., Any], derivative: Derivatives | None) -> tuple[str, Definition]:
     """A function's name and definition. Errors name the function."""
     name = getattr(function, "__name__", type(function).__name__)
     try:
-        return name, Definition.of_function(function, slope)
+        return name, Definition.of_function(function, derivative)
     except FormulaError as error:
         raise FormulaError(f"{name} is not a formula that nonlin can fuse. {error}").with_traceback(
             error.__traceback__
@@ -285,13 +88,14 @@ def activation(function: Any = None, /, *, derivative: Any = None) -> Any:
     ... def snake(x, alpha=1.0):
     ...     return x + torch.sin(alpha * x) ** 2 / alpha
 
-    The first argument is the input. One with a number for a default, or with none, is a parameter.
-    One with a bool or a `Literal` string is an option, on which the function may branch.
+    The first argument is the input. An argument with a numeric default, or no default, is a
+    parameter. One that defaults to a bool or a `Literal` string is an option, on which the function
+    may branch.
 
     The function may also take a mean, sum, amax, norm or var along the last dimension.
 
-    `derivative` takes the same arguments, and replaces the derivative along the input. A dict has
-    such a function for any of "x" and the parameters.
+    `derivative` takes the same arguments, and replaces the derivative with respect to the input.
+    It may also be a dict that maps "x" or a parameter's name to such a function.
     """
     if function is None:
         return lambda function: activation(function, derivative=derivative)

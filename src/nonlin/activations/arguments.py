@@ -17,6 +17,8 @@ _TENSOR_LIKE = (Tensor, Traced, torch.fx.Proxy)
 
 
 class Bound(NamedTuple):
+    """A call's arguments after checking: the formulas that they select, and the parameters."""
+
     forms: Forms
     # One for each parameter, or none if the formulas have the defaults folded in.
     values: list[Any]
@@ -39,21 +41,21 @@ class Arguments:
         given.update(kwargs)
 
         choice = tuple([self._option(name, given) for name in definition.options])
-        usual = definition.defaults
-        values = [self._parameter(name, given.get(name, usual[name])) for name in usual]
+        defaults = definition.defaults
+        values = [self._parameter(name, given.get(name, defaults[name])) for name in defaults]
         inplace = inplace or given.get("inplace", False)
-        if are_numbers(values) and values == list(usual.values()):
+        if are_numbers(values) and values == list(defaults.values()):
             return Bound(definition.folded[choice], [], inplace)
         return Bound(definition.general[choice], values, inplace)
 
     def signature(self) -> inspect.Signature:
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-        usual = {name: v for name, v in self._definition.defaults.items() if v is not None}
-        usual |= {name: choices[0] for name, choices in self._definition.options.items()}
-        usual |= {"inplace": False}
+        defaults = {name: v for name, v in self._definition.defaults.items() if v is not None}
+        defaults |= {name: choices[0] for name, choices in self._definition.options.items()}
+        defaults |= {"inplace": False}
         names = ("input", *self._names)
         return inspect.Signature(
-            [inspect.Parameter(name, kind, default=usual.get(name, empty)) for name in names],
+            [inspect.Parameter(name, kind, default=defaults.get(name, empty)) for name in names],
             __validate_parameters__=False,
         )
 

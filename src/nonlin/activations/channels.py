@@ -1,4 +1,4 @@
-"""Parameters with a value for each channel, and their fit to an input."""
+"""Parameters with a value for each channel, and how they broadcast against an input."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def along(value: Any, input: Tensor, dim: int) -> Any:
     return _along(value, input, dim) if isinstance(value, (Tensor, torch.fx.Proxy)) else value
 
 
-@torch.fx.wrap  # fx cannot follow a test of the input's shape.
+@torch.fx.wrap  # fx cannot trace a branch on the input's shape.
 def _along(value: Any, input: Tensor, dim: int) -> Any:
     if not is_per_channel(value):
         return value
@@ -32,7 +32,7 @@ def _along(value: Any, input: Tensor, dim: int) -> Any:
     )
 
 
-def check_fit(function: str, name: str, value: Tensor, input: Tensor) -> None:
+def check_broadcast(function: str, name: str, value: Tensor, input: Tensor) -> None:
     for own, other in zip(reversed(value.shape), reversed(input.shape)):  # noqa: B905
         if own != 1 and other != 1 and own != other:
             raise ValueError(

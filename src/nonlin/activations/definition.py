@@ -1,4 +1,4 @@
-"""What a function or a text defines: its arguments, and a formula for each way to call it."""
+"""An activation's definition: its arguments, and a formula for each combination of options."""
 
 import itertools
 import numbers
@@ -15,16 +15,16 @@ from nonlin.formula.reductions import COUNT, varies_along_rows
 from nonlin.formula.rewrites import stabilise
 from nonlin.formula.tracing import trace
 
-# One for the input, or one each for some of "x" and the parameters.
+# The derivative with respect to the input, or a dict of derivatives by "x" or a parameter's name.
 type Derivatives = Callable[..., Any] | Mapping[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
 class Forms:
-    """A value and its slope, as formulas of the same variables."""
+    """An activation's value and its derivative, as formulas of the same variables."""
 
     value: Formula
-    # None if the value looks along rows.
+    # The derivative, or None if the value reduces along rows. Pickles store this field's name.
     slope: Formula | None
 
     @classmethod
@@ -61,7 +61,9 @@ class Definition:
         return cls._assemble(tuple(defaults), defaults, {}, {(): body})
 
     @classmethod
-    def of_function(cls, function: Callable[..., Any], slope: Derivatives | None) -> "Definition":
+    def of_function(
+        cls, function: Callable[..., Any], derivatives: Derivatives | None
+    ) -> "Definition":
         arguments, defaults, options = read_signature(function)
         parameters = {name: Node("parameter", value=name) for name in defaults}
         bodies: dict[tuple[Any, ...], Node] = {}
@@ -74,13 +76,13 @@ class Definition:
                 if bodies:  # The defaults have passed, so this choice is the cause.
                     error.args = (f"Every choice of options is traced, {chosen} too. {error}",)
                 raise
-            if slope is not None:
-                body = _with_derivatives(body, slope, parameters, given)
+            if derivatives is not None:
+                body = _with_derivatives(body, derivatives, parameters, given)
             bodies[choice] = body
         return cls._assemble(arguments, defaults, options, bodies)
 
     def is_learnable(self, name: str, options: Mapping[str, Any]) -> bool:
-        """False if the derivative along this parameter is zero everywhere."""
+        """False if the derivative with respect to this parameter is zero everywhere."""
         formula = self.general[tuple(options.get(n, c[0]) for n, c in self.options.items())].value
         parameter = Node("parameter", value=name)
         return formula.reduces or derivative(formula.body, parameter) is not ZERO
@@ -105,28 +107,30 @@ class Definition:
 def _with_derivatives(
     body: Node, stated: Derivatives, parameters: dict[str, Node], given: Mapping[str, Any]
 ) -> Node:
-    """Those that are not stated stay as derived."""
+    """Attach the user's derivatives to a graph. Any that are not given are derived as usual."""
     named = {"x": X, **parameters}
     functions = stated if isinstance(stated, Mapping) else {"x": stated}
     for name in functions.keys() - named.keys():
         raise FormulaError(
             f"A derivative is stated for {name!r}, which is none of {', '.join(named)}."
         )
-    slopes = {name: _stated(function, given) for name, function in functions.items()}
-    if Formula([], [body, *slopes.values()]).reduces:
+    derivatives = {name: _trace_derivative(function, given) for name, function in functions.items()}
+    if Formula([], [body, *derivatives.values()]).reduces:
         raise FormulaError(
             "Only a pointwise formula can state a derivative. Make that part an activation of its "
             "own, and call it here."
         )
-    pairs = [(v, slopes[n] if n in slopes else derivative(body, v)) for n, v in named.items()]
+    pairs = [
+        (v, derivatives[n] if n in derivatives else derivative(body, v)) for n, v in named.items()
+    ]
     return finished(Node("with_slopes", body, *itertools.chain(*pairs)))
 
 
-def _stated(slope: Callable[..., Any], given: Mapping[str, Any]) -> Node:
+def _trace_derivative(function: Callable[..., Any], given: Mapping[str, Any]) -> Node:
     """The graph of a derivative that the user wrote, which may be just a number."""
 
     def as_tensor(input: Any, /, **arguments: Any) -> Any:
-        result = by_keyword(slope)(input, **arguments)
+        result = by_keyword(function)(input, **arguments)
         return input.full_like(result) if isinstance(result, numbers.Real) else result
 
     try:

@@ -15,7 +15,7 @@ SELU_SCALE = 1.0507009873554804934
 
 @built_in()
 def elu(x: Tensor, alpha: Value = 1.0) -> Tensor:
-    """x above 0, and α(exp(x) - 1) from 0 down. Clevert, Unterthiner and Hochreiter (2015)."""
+    """x if x > 0, else α(exp(x) - 1). Clevert, Unterthiner and Hochreiter (2015)."""
     return torch.where(x > 0, x, alpha * torch.expm1(x))
 
 
@@ -30,11 +30,11 @@ def selu(x: Tensor) -> Tensor:
     requires=(lambda alpha: alpha != 0, "an alpha other than 0"),
 )
 def celu(x: Tensor, alpha: Value = 1.0) -> Tensor:
-    """x above 0, and α(exp(x / α) - 1) from 0 down: an ELU with no kink. Barron (2017)."""
+    """x if x > 0, else α(exp(x / α) - 1): an ELU with no kink. Barron (2017)."""
     return torch.where(x > 0, x, alpha * torch.expm1(x / alpha))
 
 
-def _bend(x: Tensor) -> Tensor:
+def _exp_remainder(x: Tensor) -> Tensor:
     """(exp(x) - 1 - x) / x², by its series, for |x| up to 3/4."""
     total = x / math.factorial(14)
     for power in range(13, 2, -1):
@@ -46,12 +46,12 @@ def _bend(x: Tensor) -> Tensor:
 def xielu(
     x: Tensor, alpha_p: Value = 0.8, alpha_n: Value = 0.8, beta: Value = 0.5, eps: Value = -1e-6
 ) -> Tensor:
-    """αₚx² + βx above 0, and αₙ(exp(min(x, ε)) - 1 - x) + βx from 0 down.
+    """αₚx² + βx if x > 0, else αₙ(exp(min(x, ε)) - 1 - x) + βx.
 
     Huang and Schlag (2024).
     """
     far = alpha_n * torch.expm1(torch.minimum(x, cast(Tensor, eps))) + (beta - alpha_n) * x
     # The two terms of `far` cancel near 0, where a learned αₙ can put a zero of the function.
-    near = x * (alpha_n * x * _bend(x) + beta)
+    near = x * (alpha_n * x * _exp_remainder(x) + beta)
     negative = torch.where((x > -0.75) & (x < eps), near, far)
     return torch.where(x > 0, x * (alpha_p * x + beta), negative)

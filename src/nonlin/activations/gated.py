@@ -1,4 +1,4 @@
-"""Gated linear units (Dauphin and others, 2016; Shazeer, 2020), and maxout.
+"""Gated linear units (Dauphin et al., 2016; Shazeer, 2020), and maxout.
 
 Each unit takes `gate` and `up`, or one packed tensor and its `layout` along `dim`:
 
@@ -26,13 +26,13 @@ from nonlin.formula.graph import Node, is_nan, substitute, where
 from nonlin.ops import uses_kernel
 from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall
 from nonlin.ops.elementwise import prepare_pointwise
-from nonlin.ops.packed import Cut, prepare_packed
+from nonlin.ops.packed import Slices, prepare_packed
 
 # Beyond this many pieces, torch's reduction is the better kernel.
-_MOST_FUSED_PIECES = 8
+_MAX_FUSED_PIECES = 8
 
 
-@torch.fx.wrap  # fx cannot follow the tests of a shape.
+@torch.fx.wrap  # fx cannot trace branches on a shape.
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half times σ of the second, as in torch."""
     return sigmoid.gated(input, layout="second", dim=dim)
@@ -92,7 +92,7 @@ def clamped_swiglu(
     layout: Layout | None = None,
     dim: int = -1,
 ) -> Tensor:
-    """gpt-oss's unit: g σ(αg) (u + 1), with g = min(gate, limit) and u = up held within ±limit."""
+    """gpt-oss's unit: g σ(αg) (u + 1), with g = min(gate, limit) and u = up clamped to ±limit."""
     return _clamped_swiglu.call((gate, up, alpha, limit, layout, dim))
 
 
@@ -103,17 +103,17 @@ def _clamped_swiglu(
     if not is_tensor_like(gate):
         raise TypeError(f"clamped_swiglu takes a tensor, but got {type(gate).__name__}.")
     parameters = [each if isinstance(each, Tensor) else float(each) for each in (alpha, limit)]
-    cut = halves(gate, up, layout, dim)
-    if cut is None:
+    slices = halves(gate, up, layout, dim)
+    if slices is None:
         return prepare_pointwise(_CLAMPED, (gate, *parameters, up))
-    return prepare_packed(_CLAMPED, gate, cut, *parameters)
+    return prepare_packed(_CLAMPED, gate, slices, *parameters)
 
 
 @torch.fx.wrap
 def maxout(input: Tensor, pieces: int = 2, dim: int = -1) -> Tensor:
-    """The largest of each `pieces` neighbours along `dim`. Goodfellow et al. (2013).
+    """The largest of each group of `pieces` elements along `dim`. Goodfellow et al. (2013).
 
-    At a tie the first of them gets the gradient.
+    At a tie, the first element gets the gradient.
     """
     return _maxout.call((input, pieces, dim))
 
@@ -126,10 +126,10 @@ def _maxout(input: Tensor, pieces: int, dim: int) -> Tensor | PreparedCall:
             f"{input.size(dim)} elements along dim={dim}."
         )
     dim %= input.ndim
-    if pieces > _MOST_FUSED_PIECES or not uses_kernel(input):
+    if pieces > _MAX_FUSED_PIECES or not uses_kernel(input):
         return torch.unflatten(input, dim, (input.size(dim) // pieces, pieces)).max(dim + 1).values
-    cut = Cut(dim, tuple((start, None, pieces) for start in range(pieces)))
-    return prepare_packed(_largest_of(pieces), input, cut)
+    slices = Slices(dim, tuple((start, None, pieces) for start in range(pieces)))
+    return prepare_packed(_largest_of(pieces), input, slices)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 
 class Keywords(TypedDict, total=False):
-    """A type cannot add `inplace` to a formula's own keywords, so beside it all of these pass."""
+    """A ParamSpec cannot be extended with `inplace`, so a call with it accepts any of these."""
 
     alpha: Any
     alpha_n: Any

@@ -1,4 +1,4 @@
-"""Built-ins whose calls follow a rule of torch's beyond their formula."""
+"""Subclasses for the built-ins that copy a special behaviour of torch's, beyond their formula."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from nonlin.kernels.plain import SIXTEEN_BIT
 from nonlin.ops import uses_kernel
 from nonlin.ops.dispatch_cache import PreparedCall, finished
 
-# From here on an output is fresh memory, which a kernel fills in half the time on huge pages.
+# An output this large gets newly mapped memory, which a kernel fills twice as fast on huge pages.
 _FRESH_ELEMENTS = 2**23
 
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {
@@ -29,7 +29,8 @@ _IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "hardshrink": F.hardshrink,
     "softshrink": F.softshrink,
 }
-# torch's others either lack the form, or get their gradient from the result and can refuse it.
+# torch's other functions have no in-place form, or one whose backward reads the output and can
+# raise.
 _IN_PLACE_IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "relu": torch.relu_,
     "relu6": lambda x: F.relu6(x, inplace=True),
@@ -38,9 +39,9 @@ _IN_PLACE_IN_TORCH: dict[str, Callable[..., Tensor]] = {
 
 
 class ExactInTorch[**P](BuiltIn[P]):
-    """torch is exact here, and in float32 on the CPU each of its passes is as fast as memory.
+    """Calls torch's function where that is exact and memory-bound, as in float32 on the CPU.
 
-    A kernel is level with it. torch has a backward without Python, and one operation to trace.
+    A kernel is no faster there, while torch's backward needs no Python and traces as one operation.
     """
 
     def _prepare(
@@ -77,7 +78,7 @@ def _is_memory_bound(x: Any) -> bool:
 
 
 def _is_float32_number(value: Any) -> bool:
-    """torch refuses a finite number that would overflow."""
+    """Whether torch accepts this number. It rejects a finite one that overflows float32."""
     return type(value) is float and not torch.finfo(torch.float32).max < abs(value) < math.inf
 
 
@@ -89,8 +90,8 @@ class PerChannel[**P](BuiltIn[P]):
     ) -> Any:
         if not isinstance(input, Tensor) or inplace or not _is_autocast(input):
             return super()._apply(formula, dim, inplace, input, *values)
-        # A later call may differ in autocast's dtype alone, so this one is no model for it.
-        return finished(super()._apply(formula, dim, False, *map(_lowered, (input, *values))))
+        # A later call may differ in autocast's dtype alone, so this call must not be cached.
+        return finished(super()._apply(formula, dim, False, *map(_autocast, (input, *values))))
 
     def _shaped(self, value: Any, input: Any, dim: int | None) -> Any:
         value = super()._shaped(value, input, dim)
@@ -121,14 +122,14 @@ def _is_autocast(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
-def _lowered(value: Any) -> Any:
+def _autocast(value: Any) -> Any:
     if not isinstance(value, Tensor) or value.dtype == torch.float64 or not _is_autocast(value):
         return value
     return value.to(torch.get_autocast_dtype(value.device.type))
 
 
 class RandomInTraining[**P](BuiltIn[P]):
-    """The slopes in training are torch's own draws, so that a seed gives torch's result."""
+    """rrelu calls torch's function in training, so that a seed gives torch's random slopes."""
 
     def _prepare(
         self, dim: int | None, inplace: bool, /, input: Any, *args: Any, **kwargs: Any

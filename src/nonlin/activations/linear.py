@@ -1,4 +1,4 @@
-"""A projection together with its activation."""
+"""A linear layer fused with its activation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,11 +17,11 @@ def linear(
     bias: Tensor | None = None,
     activation: str | Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """activation(input @ weight.T + bias), with the first three arguments as torch's takes them.
+    """activation(input @ weight.T + bias), where the first three arguments are `F.linear`'s.
 
     Args:
-        activation: A name, a formula's text or an `Activation`, which is applied to each part of
-            the product while that is in the cache. Any other function is called on the result.
+        activation: A name, a formula's text or an `Activation`, which is applied to each tile of
+            the product while it is in the cache. Any other function is called on the result.
     """
     function = get(activation) if isinstance(activation, str) else activation
     projection: Projection | None = projection_of(input, weight, bias)

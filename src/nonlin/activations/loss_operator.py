@@ -23,14 +23,20 @@ def reduced_loss(
     targets: loss.Targets,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The float32 mean or sum, for a matrix whose projection is computed in `dtype`."""
+    """The float32 mean or sum of the losses, for a 2-D input and a product in `dtype`."""
     operands = input, weight, bias
     needed = [torch.is_grad_enabled() and e is not None and e.requires_grad for e in operands]
     return _with_gradients(*operands, activation, *targets.flat(), dtype, needed)[0]
 
 
+def supports(activation: Any, targets: loss.Targets, dtype: torch.dtype) -> bool:
+    """The operator computes gradients in forward, and takes no activation but one given as text."""
+    is_text = activation is None or isinstance(activation, str)
+    return is_text and loss.allows_grads_in_forward(targets, dtype) and _has_formula(activation)
+
+
 @constant_to_compiler
-def can_apply(activation: str | None) -> bool:
+def _has_formula(activation: str | None) -> bool:
     return _formula(activation) is not None
 
 
@@ -52,10 +58,10 @@ def _with_gradients(
     dtype: torch.dtype,
     needed: list[bool],
 ) -> list[Tensor]:
-    """The loss, and then those of its gradients that are needed."""
+    """The loss, followed by the needed gradients."""
     targets = loss.Targets(labels, class_weight, ignore_index, reduction, label_smoothing)
     formula: Any = _formula(activation)
-    head = loss.Head(formula, [], [], targets.copied(), dtype, is_early=True)
+    head = loss.Head(formula, [], [], targets.copied(), dtype, grads_in_forward=True)
     one = input.new_ones((), dtype=torch.float32) if any(needed) else None
     value, grads = head.run([input, weight, bias], one, needed)
     return [value, *[each for each in grads if each is not None]]

@@ -27,12 +27,12 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """-log softmax(input)[target], as torch's. Backward keeps the input and nothing of its size."""
+    """-log softmax(input)[target], as in torch. Saves the input, but no probabilities."""
     targets = loss.Targets(target, weight, ignore_index, reduction, label_smoothing)
     is_plain = size_average is None and reduce is None and uses_kernel(input)
     if is_plain and input.ndim > 1 and input.numel() >= _FEWEST_LOGITS and input.stride(1) == 1:
         rows, dtype = input.movedim(1, -1), loss_dtype(input.dtype, input.device, weight)
-        if dtype and targets.suit(rows.shape[:-1], rows.shape[-1], input.device):
+        if dtype and targets.are_supported(rows.shape[:-1], rows.shape[-1], input.device):
             return loss.from_logits(rows.flatten(0, -2), targets).to(dtype)
     return F.cross_entropy(
         input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
@@ -52,7 +52,7 @@ def linear_cross_entropy(
     options: object = None,
     activation: str | Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """cross_entropy(activation(linear(input)), target), without ever holding the logits whole.
+    """cross_entropy(activation(linear(input)), target), without materialising all the logits.
 
     The arguments are those of torch's function of this name, but `input` may have several leading
     dimensions, which `target` then has too. `options` is accepted and has no effect.
@@ -66,76 +66,70 @@ def linear_cross_entropy(
     ignored = -100 if ignore_index is None else ignore_index
     targets = loss.Targets(target, weight, ignored, reduction, label_smoothing)
     operands = input, linear_weight, linear_bias
-    is_text = activation is None or isinstance(activation, str)
-    if is_text and (result := _as_operator(*operands, activation, targets)) is not None:
-        return result
     function = get(activation) if isinstance(activation, str) else activation
-    if (product := _dtype_for_kernels(*operands)) is not None:
-        formula = loss.IDENTITY
-        parameters: Sequence[Tensor] = ()
-        like = input.new_zeros((*[1] * (input.ndim - 1), len(linear_weight)), dtype=product)
-        if function is not None:
-            formula, parameters, _ = capture(function, like.expand(*input.shape[:-1], -1))
-        dtype = loss_dtype(_dtype_after(function, like), input.device, weight)
-        if dtype and are_served(input.shape[:-1], linear_weight, parameters, targets):
-            rows = input.reshape(-1, input.shape[-1])
-            return loss.from_projection(
-                rows, *operands[1:], formula, parameters, targets, product
-            ).to(dtype)
-    return _in_torch(*operands, function, targets)
+    # Under torch.compile the kernels run inside a custom operator.
+    as_operator = uses_operator(*operands)
+    if not (as_operator or _are_plain(*operands)):
+        return _in_torch(*operands, function, targets)
+    product = _dtype_of_product(*operands)
+    if product is None or (
+        as_operator and not loss_operator.supports(activation, targets, product)
+    ):
+        return _in_torch(*operands, function, targets)
 
+    formula, logits_dtype = loss.IDENTITY, product
+    parameters: Sequence[Tensor] = ()
+    if function is not None and not as_operator:
+        row = input.new_zeros((*[1] * (input.ndim - 1), len(linear_weight)), dtype=product)
+        formula, parameters, _ = capture(function, row.expand(*input.shape[:-1], -1))
+        with torch.no_grad():
+            logits_dtype = function(row).dtype
+    dtype = loss_dtype(logits_dtype, input.device, weight)
+    is_supported = (
+        are_served(input.shape[:-1], linear_weight, parameters, targets)
+        if parameters
+        else targets.are_supported(input.shape[:-1], len(linear_weight), input.device)
+    )
+    if dtype is None or not is_supported:
+        return _in_torch(*operands, function, targets)
 
-def _as_operator(
-    input: Tensor, weight: Tensor, bias: Tensor | None, activation: Any, targets: loss.Targets
-) -> Tensor | None:
-    """Under `torch.compile`, if the gradients can be computed together with the loss."""
-    if not uses_operator(input, weight, bias) or targets.reduction == "none":
-        return None
-    product = _dtype_of_product(input, weight, bias)
-    if product is None or product is torch.float16 or not loss_operator.can_apply(activation):
-        return None
-    dtype = loss_dtype(product, input.device, targets.weight)
-    if dtype is None or not targets.suit(input.shape[:-1], len(weight), input.device):
-        return None
-    rows = input.reshape(-1, input.shape[-1])
-    return loss_operator.reduced_loss(rows, weight, bias, activation, targets, product).to(dtype)
+    operands = input.reshape(-1, input.shape[-1]), linear_weight, linear_bias
+    if as_operator:
+        text: Any = activation
+        return loss_operator.reduced_loss(*operands, text, targets, product).to(dtype)
+    return loss.from_projection(*operands, formula, parameters, targets, product).to(dtype)
 
 
 def are_served(
     rows: tuple[int, ...], weight: Tensor, parameters: Sequence[Any], targets: loss.Targets
 ) -> bool:
-    """Whether the kernels take a head with these rows, and a formula with these parameters."""
+    """Whether the kernels support these targets, and a formula with these parameters."""
     classes, tensors = len(weight), [each for each in parameters if type(each) is not float]
     return (
         uses_kernel(*tensors)
         and all(each.device == weight.device for each in tensors)
         and all(each.ndim <= 2 and each.shape[-1:] in ((), (1,), (classes,)) for each in tensors)
         and all(each.shape[:-1].numel() == 1 for each in tensors)
-        and targets.suit(rows, classes, weight.device)
+        and targets.are_supported(rows, classes, weight.device)
     )
 
 
 def loss_dtype(
     logits: torch.dtype, device: torch.device, weight: Tensor | None
 ) -> torch.dtype | None:
-    """The dtype of torch's loss, or None where it refuses the class weights."""
+    """The dtype of torch's loss, or None if torch would reject the class weights' dtype."""
     if torch.is_autocast_enabled(device.type):
         return torch.float32
     return logits if weight is None or getattr(weight, "dtype", None) == logits else None
 
 
-@torch.no_grad()
-def _dtype_after(function: Callable[[Tensor], Tensor] | None, row: Tensor) -> torch.dtype:
-    return row.dtype if function is None else function(row).dtype
-
-
-def _dtype_for_kernels(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
-    """None unless kernels can run, and torch would accept the projection."""
+def _are_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     is_plain = uses_kernel(input) if bias is None else uses_kernel(input, bias)
-    return _dtype_of_product(input, weight, bias) if is_plain and is_plain_weight(weight) else None
+    return is_plain and is_plain_weight(weight)
 
 
 def _dtype_of_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """The dtype of `F.linear`, or None for an empty input and for arguments that it rejects."""
     if input.ndim < 1 or weight.shape[1:] != input.shape[-1:] or weight.device != input.device:
         return None
     if not input.numel() or (bias is not None and bias.shape != weight.shape[:1]):

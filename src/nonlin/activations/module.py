@@ -1,20 +1,18 @@
-"""The module that any activation gets, with fixed or learned parameters."""
+"""A `torch.nn.Module` for any activation, with fixed or learned parameters."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from nonlin.activations.base import ActivationBase
 from nonlin.activations.channels import along, is_per_channel
 from nonlin.activations.packing import Layout, halves
-
-if TYPE_CHECKING:
-    from nonlin.activations.activation import Activation
-    from nonlin.formula import Formula
+from nonlin.formula import Formula
 
 
 class ActivationModule(torch.nn.Module):
@@ -35,7 +33,7 @@ class ActivationModule(torch.nn.Module):
 
     def __init__(
         self,
-        activation: Activation,
+        activation: ActivationBase,
         /,
         *,
         learn: str | Iterable[str] = (),
@@ -50,7 +48,7 @@ class ActivationModule(torch.nn.Module):
         values = _complete(activation, values)
         for name in learned:
             activation.require_learnable(name, values)
-        self.activation = activation
+        self.activation: Any = activation  # An `Activation`, whose file imports this one.
         self.dim = dim
         self.inplace = inplace
         self._names = tuple(values)
@@ -75,9 +73,9 @@ class ActivationModule(torch.nn.Module):
         self, gate: Tensor, up: Tensor | None = None, layout: Layout | None = None, dim: int = -1
     ) -> Tensor:
         """As `Activation.gated`, with this module's values."""
-        cut = halves(gate, up, layout, dim)
-        if cut is not None and self.has_channels:
-            first, second = cut.of(gate)  # The channels are those of a half.
+        slices = halves(gate, up, layout, dim)
+        if slices is not None and self.has_channels:
+            first, second = slices.of(gate)  # The parameters have as many channels as one half.
             return self.gated(first, second)
         return self.activation.gated(gate, up, layout=layout, dim=dim, **self._shaped_values(gate))
 
@@ -110,12 +108,12 @@ class ActivationModule(torch.nn.Module):
 
 
 def is_plain_module(value: object) -> TypeGuard[ActivationModule]:
-    """Whether it is an activation's module, and not a subclass with a forward of its own."""
+    """Whether this is an `ActivationModule` whose class does not override forward."""
     forward = getattr(type(value), "forward", None)
     return getattr(forward, "__wrapped__", forward) is ActivationModule.forward
 
 
-def _check_learned(activation: Activation, learned: list[str], channels: int | None) -> None:
+def _check_learned(activation: ActivationBase, learned: list[str], channels: int | None) -> None:
     for name in learned:
         if name not in activation.defaults:
             raise ValueError(
@@ -133,9 +131,9 @@ def _check_learned(activation: Activation, learned: list[str], channels: int | N
         )
 
 
-def _complete(activation: Activation, values: dict[str, Any]) -> dict[str, Any]:
+def _complete(activation: ActivationBase, values: dict[str, Any]) -> dict[str, Any]:
     """The given values, checked, with the defaults for the rest."""
-    # Whether it is training is the module's own state, set by train() and eval().
+    # The `training` option comes from the module's own flag, which train() and eval() set.
     options = {name: each for name, each in activation.options.items() if name != "training"}
     defaults = activation.defaults | {name: allowed[0] for name, allowed in options.items()}
     for name, value in values.items():

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm. Backward keeps only the input and the weights."""
+"""LayerNorm and RMSNorm. Only the input and the weights are saved for backward."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Mean 0 and variance 1 over the last dimensions, then · weight + bias.
+    """(x - mean) / √(variance + eps) · weight + bias, over the last dimensions.
 
     Ba, Kiros and Hinton (2016).
     """
@@ -69,7 +69,7 @@ def _layer_norms(
 ) -> Tensor | PreparedCall:
     values = _row_values(input, shape, weight, bias)
     if values is None:
-        return _layer_norm_of(input, shape, weight, bias, eps)
+        return _layer_norm_fallback(input, shape, weight, bias, eps)
     values = (*values, float(eps))
     dtype = dtype_in_torch(_layer_norm_in_torch, values)
     return _shaped_like(input, prepare_rowwise(_layer_norm(), dtype, *values))
@@ -87,7 +87,7 @@ def _rms_norms(
     offset = 0.0 if weight is None else float(offset)
     values = _row_values(input, shape, weight)
     if values is None:
-        return _rms_norm_of(input, shape, weight, eps, offset, round_first)
+        return _rms_norm_fallback(input, shape, weight, eps, offset, round_first)
     values = (*values, torch.finfo(torch.float32).eps if eps is None else float(eps))
     operation, in_torch = _rms_norm(offset, input.dtype if round_first else None)
     return _shaped_like(
@@ -102,7 +102,7 @@ def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 def _row_values(
     input: Tensor, shape: tuple[int, ...], *affine: Tensor | None
 ) -> tuple[Any, ...] | None:
-    """The input and the weights as rows, or None for torch to compute the result or to refuse."""
+    """The input and the weights flattened to rows, or None if the call must go to torch."""
     values = [input]
     for value, neutral in zip(affine, (1.0, 0.0), strict=False):
         values.append(neutral if value is None else value)  # type: ignore[arg-type]
@@ -118,18 +118,20 @@ def _row_values(
     return values[0] if values[0].stride(-1) == 1 else values[0].contiguous(), *values[1:]
 
 
-def _shaped_like(input: Tensor, ready: PreparedCall) -> Tensor | PreparedCall:
-    return ready if ready.tensors[0].ndim == input.ndim else finished(ready).view(input.shape)
+def _shaped_like(input: Tensor, call: PreparedCall) -> Tensor | PreparedCall:
+    return call if call.tensors[0].ndim == input.ndim else finished(call).view(input.shape)
 
 
 def _layer_norm_in_torch(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    return _layer_norm_of(x, x.shape[-1:], _tensor_or_none(weight), _tensor_or_none(bias), eps)
+    return _layer_norm_fallback(
+        x, x.shape[-1:], _tensor_or_none(weight), _tensor_or_none(bias), eps
+    )
 
 
-def _layer_norm_of(
+def _layer_norm_fallback(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    """torch takes float32 weights for a 16-bit input on the CPU alone, and nonlin everywhere."""
+    """The fallback. It accepts float32 weights with a 16-bit input, which torch's CUDA rejects."""
     if tuple(shape) == (1,) * len(shape):
         x = x - x  # One value is its own mean. torch's gradient of the weight would not cancel.
     if isinstance(x, Tensor) and x.is_cuda and x.dtype in SIXTEEN_BIT:
@@ -139,7 +141,7 @@ def _layer_norm_of(
     return F.layer_norm(x, shape, weight, bias, eps)
 
 
-def _rms_norm_of(
+def _rms_norm_fallback(
     x: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
@@ -163,28 +165,30 @@ def _tensor_or_none(value: Any) -> Tensor | None:
 def _layer_norm() -> RowOperation:
     weighted = GRAD_OUTPUT * _WEIGHT
     mean, square = row_mean(X), row_mean(X * X)
-    # One sweep serves, unless a large mean cancels in the variance or the squares overflow.
-    is_hard = ~((2 * mean * mean <= square) & (square < _HUGE**2))
-    is_huge = row_max(abs(X), is_hard) > _HUGE
-    scale = where(is_hard & is_huge, _SHRINK, 1)
-    rough = X * scale - where(is_hard, row_sum(X * (1 / COUNT), is_hard) * scale, 0)
+    # One pass is enough, unless a large mean cancels in the variance or the squares overflow.
+    needs_shift = ~((2 * mean * mean <= square) & (square < _HUGE**2))
+    is_huge = row_max(abs(X), needs_shift) > _HUGE
+    scale = where(needs_shift & is_huge, _SHRINK, 1)
+    shifted = X * scale - where(needs_shift, row_sum(X * (1 / COUNT), needs_shift) * scale, 0)
 
     def moment(term: Node, unshifted: Node) -> Node:
-        return where(is_hard, row_mean(term, is_hard), unshifted)
+        return where(needs_shift, row_mean(term, needs_shift), unshifted)
 
-    drift = moment(rough, mean)
-    variance = Node("relu", moment(rough * rough, square) - drift * drift)
-    inverse = 1 / Node("sqrt", variance + where(is_hard & is_huge, _SHRUNKEN_EPS, _EPS))
-    normal = rough * inverse - drift * inverse
+    shifted_mean = moment(shifted, mean)
+    variance = Node("relu", moment(shifted * shifted, square) - shifted_mean * shifted_mean)
+    rstd = 1 / Node("sqrt", variance + where(needs_shift & is_huge, _SHRUNKEN_EPS, _EPS))
+    normalised = shifted * rstd - shifted_mean * rstd
 
-    across = row_mean(weighted)
-    along = (moment(weighted * rough, row_mean(weighted * X)) - drift * across) * inverse
-    of_input = (weighted - across - normal * along) * (inverse * scale)
+    grad_mean = row_mean(weighted)
+    grad_dot = (
+        moment(weighted * shifted, row_mean(weighted * X)) - shifted_mean * grad_mean
+    ) * rstd
+    grad_input = (weighted - grad_mean - normalised * grad_dot) * (rstd * scale)
     return RowOperation(
         variables=(X, _WEIGHT, _BIAS, _EPS),
-        value=normal * _WEIGHT + _BIAS,
-        gradients=(of_input, GRAD_OUTPUT * normal, GRAD_OUTPUT),
-        reads="input",
+        value=normalised * _WEIGHT + _BIAS,
+        gradients=(grad_input, GRAD_OUTPUT * normalised, GRAD_OUTPUT),
+        saves="input",
         gradients_in_torch=by_autograd(_layer_norm_in_torch),
     )
 
@@ -194,7 +198,9 @@ def _rms_norm(
     offset: float, rounding: torch.dtype | None
 ) -> tuple[RowOperation, Callable[..., Tensor]]:
     def in_torch(x: Tensor, weight: Any, eps: float) -> Tensor:
-        return _rms_norm_of(x, x.shape[-1:], _tensor_or_none(weight), eps, offset, bool(rounding))
+        return _rms_norm_fallback(
+            x, x.shape[-1:], _tensor_or_none(weight), eps, offset, bool(rounding)
+        )
 
     def rounded(node: Node) -> Node:
         return Node("narrow", node, value=rounding) if rounding else node
@@ -202,16 +208,19 @@ def _rms_norm(
     shrunken = X * _SHRINK
     is_huge = row_mean(X * X) > _HUGE**2
     square = where(is_huge, row_mean(shrunken * shrunken, is_huge), row_mean(X * X) + _EPS)
-    scale, inverse = where(is_huge, _SHRINK, 1), 1 / Node("sqrt", square)
-    normal, weight = X * scale * inverse, _WEIGHT + offset if offset else _WEIGHT
+    scale, rstd = where(is_huge, _SHRINK, 1), 1 / Node("sqrt", square)
+    normalised, weight = X * scale * rstd, _WEIGHT + offset if offset else _WEIGHT
 
     weighted = GRAD_OUTPUT * weight
-    along = where(is_huge, row_mean(weighted * shrunken, is_huge), row_mean(weighted * X)) * inverse
+    grad_dot = where(is_huge, row_mean(weighted * shrunken, is_huge), row_mean(weighted * X)) * rstd
     operation = RowOperation(
         variables=(X, _WEIGHT, _EPS),
-        value=rounded(normal) * weight,
-        gradients=((weighted - normal * along) * (inverse * scale), GRAD_OUTPUT * rounded(normal)),
-        reads="input",
+        value=rounded(normalised) * weight,
+        gradients=(
+            (weighted - normalised * grad_dot) * (rstd * scale),
+            GRAD_OUTPUT * rounded(normalised),
+        ),
+        saves="input",
         gradients_in_torch=by_autograd(in_torch),
     )
     return operation, in_torch

@@ -1,14 +1,14 @@
-"""How the two halves of a gated unit lie in one tensor."""
+"""The layouts in which one tensor packs the two halves of a gated unit."""
 
 from typing import Any, Literal
 
-from nonlin.ops.packed import Cut
+from nonlin.ops.packed import Slices
 
 type Layout = Literal["first", "second", "interleaved"]
 
 
-def halves(gate: Any, up: Any, layout: Layout | None, dim: int) -> Cut | None:
-    """What cuts a packed `gate` into the activated half and the other, or None if `up` is given."""
+def halves(gate: Any, up: Any, layout: Layout | None, dim: int) -> Slices | None:
+    """The activated half of a packed `gate` and the other half, or None if `up` is given."""
     if up is not None:
         if layout is not None:
             raise ValueError("layout describes one packed tensor, but two tensors were given.")
@@ -25,6 +25,6 @@ def halves(gate: Any, up: Any, layout: Layout | None, dim: int) -> Cut | None:
         )
     half = gate.shape[dim] // 2
     if layout == "interleaved":
-        return Cut(dim % gate.ndim, ((0, None, 2), (1, None, 2)))
+        return Slices(dim % gate.ndim, ((0, None, 2), (1, None, 2)))
     parts = (0, half, 1), (half, None, 1)
-    return Cut(dim % gate.ndim, parts if layout == "first" else parts[::-1])
+    return Slices(dim % gate.ndim, parts if layout == "first" else parts[::-1])

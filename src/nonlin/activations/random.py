@@ -1,4 +1,4 @@
-"""Dropout, and the gate that drops by the input. Backward regenerates the mask from its seeds.
+"""Dropout and the stochastic gate. Backward regenerates the mask from its seeds.
 
 Masks follow `torch.manual_seed` and have torch's distribution, but are not torch's own stream.
 """
@@ -71,10 +71,10 @@ def _alpha_dropouts(input: Tensor, p: float, inplace: bool) -> Tensor | Prepared
 def stochastic_gate(
     input: Tensor, probability: str | Activation = "normal", training: bool = True
 ) -> Tensor:
-    """Keep x with probability P(x) in training, and give the mean x · P(x) otherwise.
+    """Keep x with probability P(x) in training, and return the mean x · P(x) otherwise.
 
     `probability` is "normal" (Φ, whose mean is GELU), "logistic" (σ, whose mean is SiLU), or any
-    activation or formula text. Outside [0, 1] it counts as 0 or 1. Hendrycks and Gimpel (2016).
+    activation or formula text. Its value is clamped to [0, 1]. Hendrycks and Gimpel (2016).
     """
     chance = distribution(probability)
     formula = chance.usual_formula if uses_kernel(input) else None
@@ -84,15 +84,18 @@ def stochastic_gate(
             return torch.where(torch.rand_like(keep, dtype=torch.float32) >= keep, 0, input)
         return torch.where(keep == 0, 0, input * keep)
     if "stochastic gate" not in formula.cache:
-        held = Node("clamp_max", Node("clamp_min", formula.body, 0), 1)
-        sample = Formula([X, *SEEDS], [where(held <= NOISE, 0, X)])
-        formula.cache["stochastic gate"] = sample, Formula([X], [where(held <= 0, 0, X * held)])
+        clamped = Node("clamp_max", Node("clamp_min", formula.body, 0), 1)
+        sample = Formula([X, *SEEDS], [where(clamped <= NOISE, 0, X)])
+        formula.cache["stochastic gate"] = (
+            sample,
+            Formula([X], [where(clamped <= 0, 0, X * clamped)]),
+        )
     sample, mean = formula.cache["stochastic gate"]
     return finished(_with_noise(sample, input, [], False)) if training else pointwise(mean, input)
 
 
 def distribution(probability: str | Activation) -> Activation:
-    """The function P that `stochastic_gate` takes `probability` to mean."""
+    """The function P for a `probability` argument of `stochastic_gate`."""
     named = _DISTRIBUTIONS.get(probability.lower()) if isinstance(probability, str) else None
     return named or get(probability)
 
@@ -113,16 +116,16 @@ def _with_noise(
 def _with_fresh_seeds(
     formula: Formula, input: Tensor, numbers: list[float], inplace: bool
 ) -> PreparedCall:
-    # The dispatch cache uses this again only for the same kind of input, so one call serves.
-    known: Callable[[Tensors, Numbers], Tensor] | None = None
+    # The dispatch cache reuses `apply` only for the same input metadata, so prepare it just once.
+    prepared: Callable[[Tensors, Numbers], Tensor] | None = None
 
     def apply(tensors: Tensors, numbers: Numbers) -> Tensor:
-        nonlocal known
+        nonlocal prepared
         values = (*tensors, *numbers, *draw_seeds(tensors[0]))
-        if known is not None:
-            return known(*split(values))
+        if prepared is not None:
+            return prepared(*split(values))
         found = prepare_pointwise(formula, values, inplace)
-        known = found.apply if isinstance(found, PreparedCall) else None
+        prepared = found.apply if isinstance(found, PreparedCall) else None
         return finished(found)
 
     return PreparedCall(apply, [input], numbers)

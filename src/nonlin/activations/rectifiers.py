@@ -1,4 +1,4 @@
-"""ReLU, and the functions that leak, bend or smooth it."""
+"""ReLU, and its leaky, clamped, squared and smooth variants."""
 
 import torch
 from torch import Tensor
@@ -23,13 +23,13 @@ def relu(x: Tensor) -> Tensor:
 
 @built_in(kind=ExactInTorch)
 def relu6(x: Tensor) -> Tensor:
-    """x held between 0 and 6. The derivative at either bound is 0. Krizhevsky (2010)."""
+    """x clamped to [0, 6]. The derivative at either bound is 0. Krizhevsky (2010)."""
     return hardtanh(x, 0, 6)
 
 
 @built_in(kind=ExactInTorch)
 def leaky_relu(x: Tensor, negative_slope: Value = 0.01) -> Tensor:
-    """x above 0, and `negative_slope` · x from 0 down. Maas, Hannun and Ng (2013)."""
+    """x if x > 0, else `negative_slope` · x. Maas, Hannun and Ng (2013)."""
     return torch.where(x > 0, x, negative_slope * x)
 
 
@@ -59,7 +59,7 @@ def relu2(x: Tensor) -> Tensor:
 
 @built_in(kind=Threshold)
 def threshold(x: Tensor, threshold: Value, value: Value) -> Tensor:
-    """x above `threshold`, and `value` from there down."""
+    """x if x > `threshold`, else `value`."""
     return torch.where(x.float() <= threshold, value, x)
 
 
@@ -83,14 +83,14 @@ def _hyperbola(size: Tensor, b: Value) -> Tensor:
     return torch.maximum(torch.sqrt(size.clamp(max=1e18) ** 2 + b), size)
 
 
-def _squareplus_slope(x: Tensor, b: Value) -> Tensor:
-    size = torch.where(x < 0, -x, x)  # The slope of abs at 0 would lose the curvature there.
+def _squareplus_derivative(x: Tensor, b: Value) -> Tensor:
+    size = torch.where(x < 0, -x, x)  # abs would make the second derivative 0 at x = 0.
     root = _hyperbola(size, b)
     low = b / 2 / (root + size) / root
     return torch.where(x < 0, low, 1 - low)
 
 
-@built_in(derivative=_squareplus_slope, requires=(lambda b: b > 0, "a positive b"))
+@built_in(derivative=_squareplus_derivative, requires=(lambda b: b > 0, "a positive b"))
 def squareplus(x: Tensor, b: Value = 4.0) -> Tensor:
     """(x + √(x² + b)) / 2, a softplus without exponentials. Barron (2021)."""
     return torch.relu(x) + b / 2 / (_hyperbola(x.abs(), b) + x.abs())
@@ -98,11 +98,11 @@ def squareplus(x: Tensor, b: Value = 4.0) -> Tensor:
 
 @built_in()
 def sparse_plus(x: Tensor) -> Tensor:
-    """0 up to -1, x from 1, and (x + 1)² / 4 between them. Blondel et al. (2020)."""
+    """0 if x ≤ -1, x if x ≥ 1, else (x + 1)² / 4. Blondel et al. (2020)."""
     return torch.where(x <= -1, 0, torch.where(x >= 1, x, (x + 1) ** 2 / 4))
 
 
 @built_in()
 def sparse_sigmoid(x: Tensor) -> Tensor:
-    """(x + 1) / 2, held between 0 and 1: the derivative of sparse_plus."""
+    """(x + 1) / 2, clamped to [0, 1]: the derivative of sparse_plus."""
     return (x.clamp(-1, 1) + 1) / 2

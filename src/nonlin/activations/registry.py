@@ -34,8 +34,8 @@ _OTHERS = """
     alpha_dropout clamped_swiglu cross_entropy dropout layer_norm linear_cross_entropy log_softmax
     maxout rms_norm softmax
 """
-# What to do about the package's other functions, by their plain names.
-_ELSEWHERE = {
+# The advice that `get` gives for the package's other functions, by normalised name.
+_ADVICE = {
     **{name.replace("_", ""): f"Call nonlin.{name}." for name in _OTHERS.split()},
     **{
         name: f"Call nonlin.{name}, or give a FeedForward activation={gate!r} and gated=True."
@@ -44,13 +44,14 @@ _ELSEWHERE = {
 }
 
 
+# The activations that compiled code has asked for. See `_resolve_for_dynamo`.
 _COMPILED = SimpleNamespace()
 
 
 class BuiltIn[**P](Activation[P]):
     """A member of the catalogue."""
 
-    # A test of the parameters, and in words what it asks for.
+    # A check of the parameters, and the requirement in words for the error message.
     requires: tuple[Callable[..., bool], str] | None = None
 
     if TYPE_CHECKING:
@@ -80,14 +81,14 @@ def built_in[**P](
     requires: tuple[Callable[..., bool], str] | None = None,
     kind: type[BuiltIn] = BuiltIn,
 ) -> Callable[[Function[P]], BuiltIn[P]]:
-    """Enter a function in the catalogue, under its own name and under `aliases`."""
+    """Register a function in the catalogue, under its own name and under `aliases`."""
 
     def register(function: Function[P]) -> BuiltIn[P]:
         member = kind(*define(function, derivative), function.__doc__)
         member.aliases, member.requires = aliases, requires
         for name in (member.name, *aliases):
-            _BY_NAME[_plain(name)] = member
-            if name not in FUNCTIONS and name != "linear":  # F.linear is no identity.
+            _BY_NAME[_normalised(name)] = member
+            if name not in FUNCTIONS and name != "linear":  # F.linear is not the identity.
                 ACTIVATIONS[name] = member
         return member
 
@@ -117,10 +118,10 @@ def get(name: str | Activation) -> Activation:
     if is_dynamo_compiling():
         return getattr(_COMPILED, _resolve_for_dynamo(name))
     text = textwrap.dedent(name).strip()
-    if _plain(text) in _BY_NAME and text[0].isalpha():
-        return _BY_NAME[_plain(text)]
-    if _plain(text) in _ELSEWHERE:
-        raise FormulaError(f"{text!r} is not a pointwise activation. {_ELSEWHERE[_plain(text)]}")
+    if _normalised(text) in _BY_NAME and text[0].isalpha():
+        return _BY_NAME[_normalised(text)]
+    if _normalised(text) in _ADVICE:
+        raise FormulaError(f"{text!r} is not a pointwise activation. {_ADVICE[_normalised(text)]}")
     if _NAME.fullmatch(text) and "x" not in text.split("-"):
         known = {each for member in _BY_NAME.values() for each in (member.name, *member.aliases)}
         raise FormulaError(
@@ -132,13 +133,16 @@ def get(name: str | Activation) -> Activation:
 
 @constant_to_compiler
 def _resolve_for_dynamo(name: str) -> str:
-    """Dynamo cannot trace the parser, nor take an object from here. It can read an attribute."""
+    """Store the activation in `_COMPILED`, and return the attribute's name.
+
+    Dynamo cannot trace the parser or treat an `Activation` as a constant, but can read attributes.
+    """
     attribute = f"text_{name.encode().hex()}"
     vars(_COMPILED).setdefault(attribute, get(name))
     return attribute
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     """LeakyReLU, leaky-relu and leaky_relu are one name."""
     return name.lower().replace("_", "").replace("-", "")
 

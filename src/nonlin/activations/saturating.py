@@ -10,9 +10,9 @@ from nonlin.activations.registry import built_in
 
 @built_in("heaviside_step")
 def step(x: Tensor, threshold: Value = 0.0) -> Tensor:
-    """1 from `threshold` upwards and 0 below it: the neuron of McCulloch and Pitts (1943).
+    """1 if x ≥ `threshold`, else 0: the neuron of McCulloch and Pitts (1943).
 
-    Its slope is 0 everywhere, so no gradient passes through it.
+    Its derivative is 0 everywhere, so no gradient passes through it.
     """
     return torch.where(x >= threshold, 1, torch.where(x < threshold, 0, x.detach()))
 
@@ -39,13 +39,13 @@ def softsign(x: Tensor) -> Tensor:
     kind=ExactInTorch, requires=(lambda low, high: low <= high, "min_val no greater than max_val")
 )
 def hardtanh(x: Tensor, min_val: Value = -1.0, max_val: Value = 1.0) -> Tensor:
-    """x held between `min_val` and `max_val`. The derivative at either bound is 0."""
+    """x clamped between `min_val` and `max_val`. The derivative at either bound is 0."""
     return x.float().confine(min_val, max_val)  # type: ignore[attr-defined]
 
 
 @built_in("hard_sigmoid")
 def hardsigmoid(x: Tensor) -> Tensor:
-    """x / 6 + 1/2, held between 0 and 1. The derivative at ±3 is 0. Howard et al. (2019)."""
+    """x / 6 + 1/2, clamped to [0, 1]. The derivative at ±3 is 0. Howard et al. (2019)."""
     return (hardtanh(x, -3, 3) + 3) * (1 / 6)
 
 

@@ -26,7 +26,7 @@ def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 
 @built_in()
 def gelu_10(x: Tensor) -> Tensor:
-    """gelu held between -10 and 10, for quantisation."""
+    """gelu clamped to [-10, 10], for quantisation."""
     return gelu(x).clamp(max=10)  # gelu never falls below -0.17.
 
 
@@ -48,14 +48,14 @@ def quick_gelu(x: Tensor) -> Tensor:
     return swish(x, 1.702)
 
 
-def _mish_slope(x: Tensor) -> Tensor:
-    """Over one denominator, so that it keeps its accuracy where it crosses zero."""
-    x = x.clamp(-800, 21)  # Beyond, the slope is 0 and 1.
+def _mish_derivative(x: Tensor) -> Tensor:
+    """Written over one denominator, to stay accurate where the derivative crosses zero."""
+    x = x.clamp(-800, 21)  # Beyond these bounds the derivative is 0 and 1.
     e = torch.exp(x)
     return e * (((e + 4) * e + (4 * x + 6)) * e + (4 * x + 4)) / (e * (e + 2) + 2) ** 2
 
 
-@built_in(derivative=_mish_slope)
+@built_in(derivative=_mish_derivative)
 def mish(x: Tensor) -> Tensor:
     """x tanh(softplus(x)). Misra (2019)."""
     return x * torch.tanh(softplus(x))

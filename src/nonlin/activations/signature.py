@@ -68,7 +68,7 @@ def check_names(names: Collection[str]) -> None:
 
 
 def by_keyword(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, taking every argument after the input by its name, and not working in place."""
+    """Wrap `function` to take every argument after the input by keyword, with inplace=False."""
     declared = _after_input(function)
     positional = [each.name for each in declared if each.kind is each.POSITIONAL_ONLY]
     fixed = {each.name: False for each in declared if each.name == "inplace"}
@@ -93,7 +93,7 @@ def _after_input(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def _choices(function: Callable[..., Any], argument: inspect.Parameter) -> tuple[Any, ...]:
-    """The values of an option, its default first. Any other argument has none."""
+    """The values of an option, default first. Empty if the argument is not an option."""
     default = argument.default
     if isinstance(default, bool):
         return default, not default

@@ -1,4 +1,4 @@
-"""softmax and log_softmax. Like torch's, they keep their output for backward."""
+"""softmax and log_softmax. As in torch, they save their output for backward."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -38,7 +38,7 @@ def _along(
         raise TypeError("Say along which dimension to normalise, as in dim=-1, and not dim=None.")
     if dtype is not None and dtype != torch.float32:  # A kernel widens to float32 as it reads.
         input = input.to(dtype)
-    if is_observed() or not uses_kernel(input):  # An observer knows torch's.
+    if is_observed() or not uses_kernel(input):  # Observers recognise only torch's softmax.
         return in_torch(input, dim, dtype)
     if not input.ndim or input.size(dim) < 2 or input.stride(dim) != 1:
         return in_torch(input, dim, dtype)
@@ -69,21 +69,21 @@ def _log_softmax_gradient(values: Sequence[Any], _: object, grad_output: Tensor)
 
 _SHIFTED = X - row_max(X)
 _TERM = Node("decay", _SHIFTED)
-_KEPT_TERM = Node("kept", _TERM)  # Stored in one sweep for the next, and not computed twice.
+_KEPT_TERM = Node("kept", _TERM)  # Stored between the passes over a row, not computed twice.
 _Y = X  # In a gradient, the first variable stands for the output.
 
 _SOFTMAX = RowOperation(
     variables=(X,),
     value=_KEPT_TERM * (1 / row_sum(_KEPT_TERM)),
     gradients=(_Y * (GRAD_OUTPUT - row_sum(GRAD_OUTPUT * _Y)),),
-    reads="output",
+    saves="output",
     gradients_in_torch=_softmax_gradient,
 )
 _LOG_SOFTMAX = RowOperation(
     variables=(X,),
     value=_SHIFTED - Node("log", row_sum(_TERM)),
     gradients=(GRAD_OUTPUT - Node("decay", _Y) * row_sum(GRAD_OUTPUT),),
-    reads="output",
+    saves="output",
     gradients_in_torch=_log_softmax_gradient,
 )
 

@@ -12,14 +12,14 @@ from nonlin.activations.module import ActivationModule
 
 
 class Step(ActivationModule):
-    """1 from `threshold` upwards, and 0 below it."""
+    """1 if x ≥ `threshold`, else 0."""
 
     def __init__(self, threshold: float = 0.0, inplace: bool = False) -> None:
         super().__init__(saturating.step, threshold=threshold, inplace=inplace)
 
 
 class Laplace(ActivationModule):
-    """The normal distribution function with mean 0.707107 and deviation 0.282095."""
+    """The normal distribution function with mean 0.707107 and standard deviation 0.282095."""
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__(saturating.laplace, inplace=inplace)

@@ -97,7 +97,7 @@ class ClampedSwiGLU(_Unit):
 
 
 class Maxout(torch.nn.Module):
-    """The largest of each `pieces` neighbours along `dim`."""
+    """The largest of each group of `pieces` elements along `dim`."""
 
     def __init__(self, pieces: int = 2, dim: int = -1) -> None:
         super().__init__()

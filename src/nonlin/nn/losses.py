@@ -1,4 +1,4 @@
-"""Stand-ins for torch.nn's cross-entropy losses."""
+"""Drop-in replacements for torch.nn's cross-entropy losses."""
 
 import math
 from collections.abc import Callable

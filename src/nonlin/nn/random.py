@@ -22,7 +22,7 @@ class AlphaDropout(torch.nn.AlphaDropout):
 
 
 class StochasticGate(torch.nn.Module):
-    """Keeps x with probability P(x) in training, and gives x · P(x) in evaluation."""
+    """Keeps x with probability P(x) in training, and returns x · P(x) in evaluation."""
 
     def __init__(self, probability: str | Activation = "normal") -> None:
         super().__init__()

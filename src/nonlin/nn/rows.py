@@ -1,4 +1,4 @@
-"""Stand-ins for torch.nn's norms and softmaxes."""
+"""Drop-in replacements for torch.nn's norms and softmaxes."""
 
 from typing import Any
 

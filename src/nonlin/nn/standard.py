@@ -1,4 +1,4 @@
-"""Stand-ins for torch.nn's pointwise activation modules.
+"""Drop-in replacements for torch.nn's pointwise activation modules.
 
 Each is a subclass of torch's module that replaces only `forward`, so the constructor, attributes,
 repr, state dict and `isinstance` checks are torch's.

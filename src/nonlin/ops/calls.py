@@ -1,7 +1,7 @@
-"""An operation made ready for values of one kind, and the autograd node that it records.
+"""An operation specialised for its inputs' dtypes, shapes and strides, and its autograd node.
 
-Whatever follows from dtypes, shapes and strides is decided once, so that little is left to do
-around a kernel in either pass.
+Everything that follows from those is decided once, to keep the overhead of forward and backward
+low. An operation's "values" are its tensor and float arguments, in order.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,8 +16,8 @@ from nonlin.kernels.operands import Numbers, Tensors, joined, kinds_of, split
 from nonlin.ops.dispatch_cache import PreparedCall
 from nonlin.ops.guard import direct_apply, is_traced, tensor_guard, uses_kernel
 
-# What backward needs in the place of the first value. It always gets the others.
-type Reads = Literal["input", "output", "nothing"]
+# What is saved for backward in place of the first value. The other values are always saved.
+type Saves = Literal["input", "output", "nothing"]
 type Gradients = Sequence[Tensor | None]
 
 
@@ -26,40 +26,45 @@ class Operation(Protocol):
 
     @property
     def formula(self) -> Formula:
-        """The formula of its result, with which its calls are kept."""
+        """The formula of the output. The operation's calls are cached on it."""
 
-    def reads(self, values: Sequence[Any]) -> Reads: ...
+    def saves(self, values: Sequence[Any]) -> Saves:
+        """What backward needs in place of the first value."""
 
-    def plan(self, values: Sequence[Any]) -> Plan: ...
+    def plan(self, values: Sequence[Any]) -> Plan:
+        """The launch of the forward kernel."""
 
     def gradient_plan(
         self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Plan:
-        """For the values that need one. `grad_output` is the plan's last tensor."""
+        """The launch that returns the needed gradients. `grad_output` is its last tensor."""
 
     def gradients_in_torch(
         self, values: Sequence[Any], needs_input_grad: tuple[bool, ...], grad_output: Tensor
     ) -> Gradients:
-        """For the values that need one, and differentiable again."""
+        """The needed gradients from the fallback, which supports double backward."""
 
 
 class Call:
-    """`is_number` and `needs_input_grad` have an entry for each of the operation's values."""
+    """Forward and backward of an operation, for values with the given metadata.
+
+    `is_number` and `needs_input_grad` have an entry for each value.
+    """
 
     def __init__(self, operation: Operation, values: Sequence[Any]) -> None:
         self.operation = operation
-        self.reads = operation.reads(values)
+        self.saves = operation.saves(values)
         self.is_number = [type(value) is float for value in values]
         self.needs_input_grad = tuple(getattr(value, "requires_grad", False) for value in values)
-        self.has_gradients = any(self.needs_input_grad)
-        # Whether the operation's plan gives the result again, with the same dtype and strides.
-        self.can_repeat = True
+        self.any_requires_grad = any(self.needs_input_grad)
+        # Whether the operation's plan reproduces the output, with the same dtype and strides.
+        self.can_recompute = True
         self._latest_backward: tuple[Callable[[Tensors], bool], Plan] | None = None
         self._prepare(values)
 
     @classmethod
     def ready(cls, operation: Operation, values: Sequence[Any]) -> PreparedCall:
-        """The call on these values, which the caller has found that a kernel may touch."""
+        """The cached call for these values. The caller must have checked `uses_kernel`."""
         key = cls, operation, kinds_of(values)
         call = cached(operation.formula, key, lambda: cls(operation, values))
         return PreparedCall(call.apply, *split(values))
@@ -68,26 +73,26 @@ class Call:
         self.run = self.operation.plan(values)
 
     def apply(self, tensors: Tensors, numbers: Numbers) -> Tensor:
-        if self.has_gradients and is_grad_enabled():
+        if self.any_requires_grad and is_grad_enabled():
             return _record((self, numbers), *tensors)
         return self.run(tensors, numbers)[0]
 
     def save(self, node: Any, tensors: Tensors, result: Tensor) -> None:
         node.set_materialize_grads(False)
-        if self.reads == "input":
+        if self.saves == "input":
             node.save_for_backward(*tensors)
-        elif self.reads == "output":
+        elif self.saves == "output":
             node.save_for_backward(result, *tensors[1:])
         else:
             node.save_for_backward(*tensors[1:])
 
-    def values(self, saved: Tensors, numbers: Numbers, stand_in: Tensor | None) -> list[Any]:
-        """The values again. If nothing was saved for the first, `stand_in` takes its place."""
-        tensors = [stand_in, *saved] if self.reads == "nothing" else saved
+    def values(self, saved: Tensors, numbers: Numbers, placeholder: Tensor | None) -> list[Any]:
+        """Rebuild the values. If nothing was saved for the first, `placeholder` replaces it."""
+        tensors = [placeholder, *saved] if self.saves == "nothing" else saved
         return joined(self.is_number, tensors, numbers)
 
     def gradients(self, tensors: Tensors, numbers: Numbers) -> Gradients:
-        """From the saved tensors and `grad_output`, one for each tensor of the call."""
+        """A gradient or None for each input tensor, given the saved tensors and `grad_output`."""
         is_plain = not (is_traced() or is_grad_enabled())
         if is_plain and (latest := self._latest_backward) and latest[0](tensors):
             return latest[1](tensors, numbers)
@@ -95,7 +100,7 @@ class Call:
         values = self.values(saved, numbers, grad_output)
         if not (is_plain and uses_kernel(*tensors)):
             _require_memory(saved)
-            return self._spread(
+            return self._with_nones(
                 self.operation.gradients_in_torch(values, self.needs_input_grad, grad_output)
             )
         plan = self._for_backward(
@@ -105,17 +110,17 @@ class Call:
         return plan(tensors, numbers)
 
     def _for_backward(self, plan: Plan) -> Callable[[Tensors, Numbers], Any]:
-        """The plan, from what backward has to what it returns."""
-        if self.reads != "nothing" and self.needs_input_grad.count(True) == self.is_number.count(
-            False
-        ):
+        """Adapt a gradient plan to backward's arguments and return value."""
+        has_placeholder = self.saves == "nothing"
+        all_need_grad = self.needs_input_grad.count(True) == self.is_number.count(False)
+        if all_need_grad and not has_placeholder:
             return plan
-        has_stand_in = self.reads == "nothing"
-        return lambda tensors, numbers: self._spread(
-            plan((tensors[-1], *tensors) if has_stand_in else tensors, numbers)
+        return lambda tensors, numbers: self._with_nones(
+            plan((tensors[-1], *tensors) if has_placeholder else tensors, numbers)
         )
 
-    def _spread(self, gradients: Gradients) -> Gradients:
+    def _with_nones(self, gradients: Gradients) -> Gradients:
+        """Insert None for each tensor that needs no gradient."""
         found, pairs = iter(gradients), zip(self.needs_input_grad, self.is_number, strict=True)
         return [
             next(found) if needs_input_grad else None
@@ -125,7 +130,7 @@ class Call:
 
 
 class Nonlin(torch.autograd.Function):
-    """Its `work` is a call and that call's numbers."""
+    """The autograd node of any `Call`. `work` is the call and its float arguments."""
 
     @staticmethod
     def forward(ctx: Any, work: tuple[Call, Numbers], *tensors: Tensor) -> Tensor:
@@ -136,7 +141,7 @@ class Nonlin(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad_output is None:  # As in torch, no gradient does not turn into zeros.
+        if grad_output is None:  # As in torch, an undefined gradient is not turned into zeros.
             return (None,) * len(ctx.needs_input_grad)
         call, numbers = ctx.work
         return None, *call.gradients((*ctx.saved_tensors, grad_output), numbers)
@@ -145,14 +150,14 @@ class Nonlin(torch.autograd.Function):
 _record = direct_apply(Nonlin)
 
 
-def work_of(node: Any) -> tuple[Call, Numbers] | None:
-    """The call that recorded an autograd node, and its numbers."""
+def recorded_call(node: Any) -> tuple[Call, Numbers] | None:
+    """The `Call` that recorded this autograd node and its floats, or None for any other node."""
     work = getattr(node, "work", None)
     return work if isinstance(work, tuple) and isinstance(work[0], Call) else None
 
 
 def _require_memory(saved: Tensors) -> None:
-    """Refuse a saved tensor whose storage has been freed. torch's operations would crash on it."""
+    """Raise if a saved tensor's storage has been freed, since torch's operations would crash."""
     for tensor in saved:
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise RuntimeError("The memory of a tensor that was saved for backward has been freed.")

@@ -1,7 +1,7 @@
 """A cache of dispatch decisions: a call like an earlier one goes straight to its kernel.
 
 Checking arguments and dispatching takes several times as long as a small kernel. Both depend
-only on the settings and on the kinds of the tensors, and recognising those is quick.
+only on the non-tensor arguments and the tensors' metadata, which are quick to compare.
 """
 
 from collections.abc import Callable
@@ -18,43 +18,46 @@ from nonlin.kernels.operands import Numbers, Tensors
 from nonlin.ops.guard import function_modes, is_traced, tensor_guard
 from nonlin.ops.observing import OBSERVERS
 
-# The `TorchFunctionMode`s, of any thread, that get nonlin's calls as they get torch's.
+# The open `TorchFunctionMode`s, of all threads, that intercept nonlin's calls as well as torch's.
 OPEN_MODES: set[object] = set()
 
-_SETTINGS = frozenset({type(None), bool, int, str, tuple, torch.Size, torch.dtype, Formula})
-_NOTHING: dict[str, Any] = {}
+_KEY_TYPES = frozenset({type(None), bool, int, str, tuple, torch.Size, torch.dtype, Formula})
+_NO_KEYWORDS: dict[str, Any] = {}
 _MOST_KEYS = 512
-# Tensors of one size differ in their shape, layout, dtype and need of a gradient.
-_MOST_KINDS = 8
+# A key holds only each tensor's numel, so its entries differ in shape, strides, dtype or
+# requires_grad.
+_MAX_ENTRIES_PER_KEY = 8
 
 
 class PreparedCall(NamedTuple):
-    """A call that has been checked, and is still to be made."""
+    """A call whose arguments have been checked, but which has not run yet."""
 
     apply: Callable[[Tensors, Numbers], Tensor]
     tensors: Tensors
     numbers: Numbers
 
 
-def is_followed() -> bool:
-    """Whether this thread's calls go through such a mode."""
+def _is_intercepted() -> bool:
+    """Whether one of `OPEN_MODES` is on this thread's mode stack."""
     return any(mode in OPEN_MODES for mode in function_modes())
 
 
 def is_deferring() -> bool:
-    """Whether that mode fuses them itself. Inside a checkpoint it does not."""
+    """Whether such a mode is deferring calls to fuse them. It does not inside a checkpoint."""
     return any(mode in OPEN_MODES and mode.is_active for mode in function_modes())
 
 
-def finished(found: Tensor | PreparedCall) -> Tensor:
-    return found.apply(found.tensors, found.numbers) if isinstance(found, PreparedCall) else found
+def finished(call: Tensor | PreparedCall) -> Tensor:
+    """Run a prepared call. A tensor is already the result, and is returned as it is."""
+    return call.apply(call.tensors, call.numbers) if isinstance(call, PreparedCall) else call
 
 
 class DispatchCache:
-    """A function's calls so far. The function gives either its result or a `PreparedCall`.
+    """Wraps a function that returns either its result or a `PreparedCall`.
 
-    That is used again if its tensors were the very arguments, and not copies or views. It has
-    to be right for any others with the same settings, kinds of tensors and use of autocast.
+    A `PreparedCall` is cached if its tensors are the arguments themselves, not copies or views.
+    It must then be valid for any call with the same non-tensor arguments, tensor metadata and
+    autocast setting.
     """
 
     def __init__(self, prepare: Callable[..., Any]) -> None:
@@ -64,8 +67,8 @@ class DispatchCache:
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return self.call(arguments, named)
 
-    def call(self, arguments: tuple[Any, ...], named: dict[str, Any] = _NOTHING) -> Any:
-        if not is_dynamo_compiling() and OPEN_MODES and is_followed():
+    def call(self, arguments: tuple[Any, ...], named: dict[str, Any] = _NO_KEYWORDS) -> Any:
+        if not is_dynamo_compiling() and OPEN_MODES and _is_intercepted():
             return handle_torch_function(self, (), *arguments, **named)
         if OBSERVERS or is_traced():
             return finished(self._prepare(*arguments, **named))
@@ -78,26 +81,26 @@ class DispatchCache:
                 key += (argument.numel(),)
             elif kind is float:
                 key += kind, argument or str(argument)  # 0.0 equals -0.0.
-            elif kind in _SETTINGS:
+            elif kind in _KEY_TYPES:
                 key += kind, argument
             else:
                 return finished(self._prepare(*arguments, **named))
-        for passes, apply, numbers in self._known.get(key, ()):
-            if passes(tensors):
+        for matches, apply, numbers in self._known.get(key, ()):
+            if matches(tensors):
                 return apply(tensors, numbers)
-        found = self._prepare(*arguments, **named)
-        if isinstance(found, PreparedCall) and _are_the_same(found.tensors, tensors):
-            self._remember(key, found)
-        return finished(found)
+        prepared = self._prepare(*arguments, **named)
+        if isinstance(prepared, PreparedCall) and _are_the_same(prepared.tensors, tensors):
+            self._store(key, prepared)
+        return finished(prepared)
 
-    def _remember(self, key: tuple[object, ...], ready: PreparedCall) -> None:
+    def _store(self, key: tuple[object, ...], call: PreparedCall) -> None:
         if len(self._known) >= _MOST_KEYS:
             self._known.clear()
-        earlier = self._known.get(key, ())[: _MOST_KINDS - 1]
-        self._known[key] = ((tensor_guard(ready.tensors), ready.apply, ready.numbers), *earlier)
+        earlier = self._known.get(key, ())[: _MAX_ENTRIES_PER_KEY - 1]
+        self._known[key] = ((tensor_guard(call.tensors), call.apply, call.numbers), *earlier)
 
 
 def _are_the_same(ours: Tensors, given: Tensors) -> bool:
-    """One tensor that is given twice would hide a change of order."""
+    """Whether these are the same tensors in the same order. A repeated one could hide a swap."""
     identities = list(map(id, given))
     return list(map(id, ours)) == identities and len(set(identities)) == len(identities)

@@ -1,4 +1,4 @@
-"""Applying a pointwise formula: by its kernel where one may run, and otherwise through torch."""
+"""Applying a pointwise formula: with its kernel where one can run, or else with the fallback."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,29 +14,29 @@ from nonlin.kernels.operands import Numbers, Tensors, joined, split
 from nonlin.kernels.outputs import Output
 from nonlin.kernels.promotion import result_dtype
 from nonlin.ops import fallback, noise
-from nonlin.ops.calls import Call, Gradients, Reads
+from nonlin.ops.calls import Call, Gradients, Saves
 from nonlin.ops.dispatch_cache import PreparedCall, finished
 from nonlin.ops.guard import saved_tensor_hooks, uses_kernel
 from nonlin.ops.in_place import InPlace, through_a_copy
-from nonlin.ops.observing import OBSERVERS, is_observed, show
+from nonlin.ops.observing import OBSERVERS, call_observer, is_observed
 
 
 def pointwise(formula: Formula, *values: Any, inplace: bool = False) -> Tensor:
-    """The formula of tensors and floats, one for each variable. `inplace` overwrites the first."""
+    """Apply a formula to a tensor or float for each variable. `inplace` overwrites the first."""
     return finished(prepare_pointwise(formula, values, inplace))
 
 
 def prepare_pointwise(
     formula: Formula, values: Sequence[Any], inplace: bool = False, sources: Sequence[Any] = ()
 ) -> Tensor | PreparedCall:
-    """`pointwise`, short of running a kernel.
+    """Like `pointwise`, but a kernel's call is returned without being run.
 
-    If some values are other shapes of a vector, `sources` has the values with those vectors in
-    their places. A kernel reads them as they are, which spares autograd the views.
+    If some values are reshaped views of vectors, `sources` lists the same values with the original
+    vectors instead. The kernel reads those directly, so autograd records no views.
     """
     if OBSERVERS and is_observed():
         again = partial(prepare_pointwise, formula, values, inplace, sources)
-        return show(formula, values, inplace, lambda: finished(again()))
+        return call_observer(formula, values, inplace, lambda: finished(again()))
     if inplace:
         # An expanded tensor has elements that share their memory.
         if not uses_kernel(*values) or (0 in values[0].stride() and not values[0].is_contiguous()):
@@ -52,36 +52,40 @@ def prepare_pointwise(
 
 
 class _Reshaping(Call):
+    """A call that takes vectors and reads them in a broadcastable shape."""
+
     operation: "Pointwise"
 
     def apply(self, tensors: Tensors, numbers: Numbers) -> Tensor:
-        if self.has_gradients and saved_tensor_hooks():
-            # A checkpoint's other run may take the fallback, which saves the views.
-            views = self.operation.seen(joined(self.is_number, tensors, numbers))
+        if self.any_requires_grad and saved_tensor_hooks():
+            # Both runs of a checkpoint must save the same shapes, and the fallback saves the views.
+            views = self.operation.viewed(joined(self.is_number, tensors, numbers))
             return finished(Call.ready(Pointwise(self.operation.formula), views))
         return Call.apply(self, tensors, numbers)
 
 
 class Pointwise(NamedTuple):
+    """The `Operation` of a pointwise formula."""
+
     formula: Formula
-    # The index of each value that the formula sees in another shape, and that shape.
+    # The index and the new shape of each value that is viewed before the formula reads it.
     shapes: tuple[tuple[int, torch.Size], ...] = ()
-    # What the result has to be like, where that does not follow from the values.
+    # The output's shape, strides and dtype, where they do not follow from the values.
     output: Output | None = None
 
-    def reads(self, values: Sequence[Any]) -> Reads:
+    def saves(self, values: Sequence[Any]) -> Saves:
         if self.formula.backward_reads != "nothing":
             return self.formula.backward_reads
-        # The result's gradient takes the place of an x whose own gradient ignores it.
-        (x, *others), _ = split(self.seen(values))
+        # x's gradient does not depend on x, so `grad_output` can replace x if their metadata match.
+        (x, *others), _ = split(self.viewed(values))
         shape, dtype = torch.broadcast_tensors(x, *others)[0].shape, result_dtype([x, *others])
         dtype = self.output.dtype if self.output else dtype
-        has_learned = any(getattr(value, "requires_grad", False) for value in values[1:])
-        return "input" if has_learned or (shape, dtype) != (x.shape, x.dtype) else "nothing"
+        has_parameter_grad = any(getattr(value, "requires_grad", False) for value in values[1:])
+        return "input" if has_parameter_grad or (shape, dtype) != (x.shape, x.dtype) else "nothing"
 
     def plan(self, values: Sequence[Any]) -> Plan:
         return plan_for(
-            self.formula, self.seen(values), [self.output.meta()] if self.output else []
+            self.formula, self.viewed(values), [self.output.meta()] if self.output else []
         )
 
     def gradient_plan(
@@ -91,7 +95,7 @@ class Pointwise(NamedTuple):
             return lambda tensors, numbers: tensors[-1:]
         like = list(compress(values, needs_input_grad))
         return plan_for(
-            self.formula.gradient(needs_input_grad), [*self.seen(values), grad_output], like
+            self.formula.gradient(needs_input_grad), [*self.viewed(values), grad_output], like
         )
 
     def gradients_in_torch(
@@ -99,11 +103,11 @@ class Pointwise(NamedTuple):
     ) -> Gradients:
         if self._is_identity():
             return [grad_output]
-        formula, seen = self.formula, self.seen(values)
+        formula, viewed = self.formula, self.viewed(values)
         if formula.noise is not None:
-            formula, seen = noise.as_input(formula, seen, grad_output)
+            formula, viewed = noise.as_input(formula, viewed, grad_output)
         found = fallback.gradients(
-            formula.key, seen, needs_input_grad, grad_output, grad_output.dtype
+            formula.key, viewed, needs_input_grad, grad_output, grad_output.dtype
         )
         pairs = zip(found, values, strict=True)
         return [gradient.reshape_as(value) for gradient, value in pairs if gradient is not None]
@@ -111,8 +115,9 @@ class Pointwise(NamedTuple):
     def _is_identity(self) -> bool:
         return self.formula.outputs == self.formula.variables
 
-    def seen(self, values: Sequence[Any]) -> list[Any]:
-        seen = list(values)
+    def viewed(self, values: Sequence[Any]) -> list[Any]:
+        """The values in the shapes in which the formula reads them."""
+        viewed = list(values)
         for index, shape in self.shapes:
-            seen[index] = seen[index].view(shape)
-        return seen
+            viewed[index] = viewed[index].view(shape)
+        return viewed

@@ -1,7 +1,7 @@
-"""A formula through torch's own operations, with the symbolic derivatives of every order.
+"""The fallback: a formula as torch operations, with symbolic derivatives of every order.
 
-Left to autograd, a slope would cancel in the tails and an untaken branch could leak NaN. So the
-operations run inside a Function, whose backward is the gradient's formula in the same Function.
+Autograd's own derivative would cancel in the tails, and an untaken branch could leak NaN. So the
+operations run inside a Function, whose backward applies the same Function to the gradient formula.
 """
 
 from collections.abc import Sequence
@@ -21,11 +21,11 @@ from nonlin.ops import guard
 
 
 def apply(key: str, values: Sequence[Any]) -> Tensor:
-    """The formula with this key, of tensors of any kind and numbers."""
+    """Apply the formula with this key to numbers and tensors of any type."""
     if any(isinstance(value, torch.fx.Proxy) for value in values):
         return evaluate(key, values, None)
-    if _is_list_of_tensors(values[0]):
-        parts = [v.unbind() if _is_list_of_tensors(v) else repeat(v) for v in values]
+    if _is_strided_nested(values[0]):
+        parts = [v.unbind() if _is_strided_nested(v) else repeat(v) for v in values]
         return torch.nested.as_nested_tensor([apply(key, p) for p in zip(*parts, strict=False)])
     dtype = result_dtype([value for value in values if isinstance(value, Tensor)])
     if not (dtype.is_floating_point or dtype.is_complex or _stays_integer(key, values)):
@@ -34,8 +34,8 @@ def apply(key: str, values: Sequence[Any]) -> Tensor:
     return result if result.dtype == dtype else result.to(dtype)
 
 
-def _is_list_of_tensors(value: Any) -> bool:
-    """The kind of nested tensor that torch's encoder makes, which has few operations of its own."""
+def _is_strided_nested(value: Any) -> bool:
+    """Whether it is a strided nested tensor, as in TransformerEncoder. Few operations take one."""
     return isinstance(value, Tensor) and value.is_nested and value.layout == torch.strided
 
 
@@ -55,7 +55,7 @@ def _differentiable(key: str, dtype: torch.dtype, values: Sequence[Any]) -> Tens
         return _untraced(key, dtype, *values)
     if is_compiling() and not is_transformed:
         return _Symbolic.apply(key, dtype, *values) if needs_grad else evaluate(key, values, dtype)
-    if not (needs_grad or is_transformed) or guard.refuses_functions():
+    if not (needs_grad or is_transformed) or guard.forbids_functions():
         return evaluate(key, values, dtype)
     return _SymbolicBothWays.apply(key, dtype, *values)
 
@@ -120,7 +120,7 @@ class _Symbolic(torch.autograd.Function):
 
 
 class _SymbolicBothWays(_Symbolic):
-    """With forward mode, which torch.compile cannot trace."""
+    """Adds forward-mode AD, which torch.compile cannot trace."""
 
     generate_vmap_rule = False  # The generated rule would run `jvp` where unpack_dual cannot.
 
@@ -128,7 +128,7 @@ class _SymbolicBothWays(_Symbolic):
     def vmap(
         info: Any, in_dims: tuple[int | None, ...], key: str, dtype: torch.dtype, *values: Any
     ) -> tuple[Tensor, int]:
-        """With the batch first and every rank equal, the formula broadcasts as it stands."""
+        """Move the batch dimension first and equalise the ranks, so that broadcasting maps it."""
         pairs = list(zip(values, in_dims[2:], strict=True))
         rank = max(v.ndim - (dim is not None) for v, dim in pairs if isinstance(v, Tensor))
         aligned = [

@@ -1,4 +1,4 @@
-"""Whether a kernel may touch these tensors now, and what autograd knows of them."""
+"""Checks of whether a kernel can run on given tensors, and accessors for autograd's state."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,20 +29,20 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _LARGEST_ITEM = max(dtype.itemsize for dtype in KERNEL_DTYPES)
 
-# Without kernels, every call counts as one under a dispatch mode.
+# With kernels disabled, report an active dispatch mode, so that every call takes the fallback.
 _dispatch_modes = internals.dispatch_mode_count if internals.KERNELS_ARE_ENABLED else lambda: 1
 enable_forward_mode = functools.partial(internals.set_forward_grad_enabled, True)
-# The hooks, of checkpointing or offloading, that get the tensors that are saved now.
+# The innermost active saved-tensor hooks, such as those of checkpointing or offloading.
 saved_tensor_hooks: Callable[[], Hooks | None] = functools.partial(
     internals.top_saved_tensor_hooks, False
 )
 
 
 def uses_kernel(*values: Any) -> bool:
-    """Whether these tensors and floats go to a kernel, and not through torch's operations.
+    """Whether these tensors and floats dispatch to a kernel, and not to the fallback.
 
-    A kernel reads memory behind torch's back, so nothing may be tracing or transforming the
-    call, and each tensor has to be exactly what its memory says.
+    A kernel reads memory directly and bypasses torch's dispatcher. So nothing may be tracing or
+    transforming the call, and each tensor must be a plain strided tensor with storage.
     """
     if is_traced() or is_compiling() or transforms_are_active():
         return False
@@ -55,17 +55,17 @@ def uses_kernel(*values: Any) -> bool:
         if not (
             type(value) in _PLAIN_TYPES
             and value.dtype in KERNEL_DTYPES
-            and (kind := _SERVED[dispatch_keys(value).raw_repr()])
+            and (kind := _DEVICE_TYPES[dispatch_keys(value).raw_repr()])
             and value.untyped_storage().data_ptr()
         ):
             return False
         if kind == "cuda":
             is_on_gpu = True
-    return not is_on_gpu or _share_a_served_device(values)
+    return not is_on_gpu or _share_a_device_with_kernels(values)
 
 
 def uses_operator(*tensors: Tensor | None) -> bool:
-    """Whether `torch.compile` is tracing tensors that a custom operator may give to kernels."""
+    """Whether `torch.compile` is tracing, and a custom operator could run kernels on these."""
     if not is_dynamo_compiling() or is_exporting() or transforms_are_active():
         return False
     given = [each for each in tensors if each is not None]
@@ -79,7 +79,7 @@ def uses_operator(*tensors: Tensor | None) -> bool:
 
 @constant_to_compiler
 def is_exporting() -> bool:
-    """In torch 2.11, Dynamo takes torch's own function to be true under `torch.compile` too."""
+    """`torch.compiler.is_exporting`, which torch 2.11's Dynamo treats as always true."""
     return torch.compiler.is_exporting()
 
 
@@ -89,13 +89,13 @@ def _has_kernels(device: str) -> bool:
 
 
 def is_plain_weight(tensor: Any) -> bool:
-    """Whether it is an ordinary tensor. Asking for its address would end a copy-on-write."""
+    """Whether kernels support this tensor. It avoids `data_ptr`, which ends a copy-on-write."""
     is_plain = type(tensor) in _PLAIN_TYPES and tensor.dtype in KERNEL_DTYPES
-    return is_plain and bool(_SERVED[dispatch_keys(tensor).raw_repr()])
+    return is_plain and bool(_DEVICE_TYPES[dispatch_keys(tensor).raw_repr()])
 
 
 def is_traced() -> bool:
-    """Whether something rules a kernel out that a `tensor_guard` would not notice."""
+    """Whether a tracer, dispatch mode or forward-mode AD is active. `tensor_guard` misses those."""
     return bool(
         is_dynamo_compiling()
         or _dispatch_modes()
@@ -104,8 +104,8 @@ def is_traced() -> bool:
     )
 
 
-def _share_a_served_device(values: Iterable[Any]) -> bool:
-    """A mixture is left to torch, which refuses it unless the odd one is a number on the CPU."""
+def _share_a_device_with_kernels(values: Iterable[Any]) -> bool:
+    """Mixed devices take the fallback, where torch accepts only a CPU scalar as the exception."""
     devices = {value.device for value in values if type(value) is not float}
     return len(devices) == 1 and has_kernels(devices.pop())
 
@@ -123,9 +123,8 @@ def _plain_keys(device: str) -> tuple[int, int]:
     return ordinary.raw_repr(), inference.raw_repr()
 
 
-class _Served(dict[int, str | None]):
-    """For each set of dispatch keys, the kind of device if it is a plain tensor's on one that may
-    have kernels."""
+class _DeviceTypes(dict[int, str | None]):
+    """Maps a set of dispatch keys to "cpu" or "cuda" if a kernel may support it, or to None."""
 
     def __missing__(self, keys: int) -> str | None:
         if keys in _plain_keys("CPU") and has_kernels(torch.device("cpu")):
@@ -135,21 +134,20 @@ class _Served(dict[int, str | None]):
         return self[keys]
 
 
-_SERVED = _Served()
+_DEVICE_TYPES = _DeviceTypes()
 
 
-def tensor_guard(models: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """A quick test that a kernel may touch other tensors just as it may these.
+def tensor_guard(examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A fast check that other tensors can use the same kernel launch as `examples`.
 
-    They have the same types, dispatch keys, dtypes, devices, shapes, strides and needs of a
-    gradient. The thread's own dispatch keys, which show autocast and most transforms, are the same
-    too. It keeps no tensor alive.
+    It compares types, dispatch keys, dtypes, devices, shapes, strides and requires_grad, and the
+    thread's dispatch keys, which reflect autocast and most transforms. It keeps no tensor alive.
     """
     matches = internals.TensorGuards(
-        *models, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        *examples, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
 
-    def passes(tensors: Sequence[Tensor]) -> bool:
+    def check(tensors: Sequence[Tensor]) -> bool:
         for tensor in tensors:
             if tensor.is_nested:  # `matches` would abort.
                 return False
@@ -161,10 +159,10 @@ def tensor_guard(models: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]
                 return False
         return True
 
-    return passes
+    return check
 
 
-# `accelerate` may make these properties of `FunctionMeta`, to see a Function start.
+# `accelerate` may turn these into properties of `FunctionMeta`, to detect a Function's `apply`.
 WATCHED_ATTRIBUTES = ("setup_context", "_backward_cls", "forward")
 # The metaclass for which they stay ordinary attributes.
 Unwatched = type("Unwatched", (FunctionMeta,), dict.fromkeys(WATCHED_ATTRIBUTES))
@@ -186,7 +184,7 @@ def never_compiled[Function: Callable[..., Any]](
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """`function.apply`, without the time that both passes spend on what the guard rules out."""
+    """A faster `function.apply`. It skips the Python wrappers for cases `uses_kernel` rules out."""
     if not internals.KERNELS_ARE_ENABLED:
         return function.apply
     # A compiled function may call backward, whose kernels are no part of its graph.
@@ -197,7 +195,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tenso
 
 
 def function_modes() -> list[Any]:
-    """The modes that torch's functions go through now, the first to see them last."""
+    """The active `TorchFunctionMode`s, outermost first."""
     if not function_modes_are_enabled():
         return []
     return [internals.function_mode_at(i) for i in range(internals.function_mode_count())]
@@ -207,8 +205,8 @@ def forward_mode_is_active() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def refuses_functions() -> bool:
-    """Whether something is at work that cannot pass through an `autograd.Function`."""
+def forbids_functions() -> bool:
+    """Whether jit tracing or functionalize is active. Neither supports an `autograd.Function`."""
     transforms = internals.transform_stack() or []
     return is_jit_tracing() or any(each.key().name == "Functionalize" for each in transforms)
 
@@ -260,7 +258,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def sequence_nr(node: Any) -> int:
-    """An autograd node's place in the order in which its thread made them."""
+    """The node's sequence number. Each thread numbers autograd nodes in order of creation."""
     return node._sequence_nr()
 
 
@@ -269,12 +267,12 @@ def output_shape(node: Any) -> Sequence[int]:
 
 
 def saved_slots(node: Any) -> Sequence[Any]:
-    """Each tensor that an `autograd.Function` has saved, as `data` that no hook has unpacked."""
+    """The `SavedTensor`s of an `autograd.Function`'s node. Their `data` is still packed."""
     return node._raw_saved_tensors
 
 
 def saved_result(node: Any) -> Any:
-    """The slot with the output of one of torch's operations, if its node has saved that."""
+    """The `SavedTensor` of a torch operation's output, or None if its node does not save that."""
     return getattr(node, "_raw_saved_result", None)
 
 
@@ -284,6 +282,6 @@ def has_unpack_hook(slot: Any) -> bool:
 
 @contextmanager
 def plain_execution() -> Iterator[None]:
-    """No tracer or transform sees the body. Recomputing a saved tensor is no part of a graph."""
+    """Hide the body from autograd, tracers and transforms, as recomputing a saved tensor needs."""
     with torch.no_grad(), internals.without_transforms(), internals.without_dispatch():
         yield

@@ -18,12 +18,12 @@ AFFINE = Formula([X, _MEAN, _SCALE, _SHIFT], [(X - _MEAN) * _SCALE + _SHIFT])
 def channel_moments(
     x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
 ) -> tuple[Tensor, Tensor]:
-    """Over all samples. It updates the running statistics as BatchNorm does."""
+    """The moments over the whole batch. Updates the running statistics as BatchNorm does."""
     return _record(x, lambda: torch.batch_norm_update_stats(x, running_mean, running_var, momentum))
 
 
 def instance_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """For each sample apart."""
+    """The moments of each sample."""
 
     def compute() -> tuple[Tensor, ...]:
         pairs = [torch.batch_norm_update_stats(each, None, None, 0.0) for each in x.split(1)]

@@ -1,4 +1,4 @@
-"""Formulas that draw a random number for each element, from seeds that torch's generator gives."""
+"""Formulas that draw a random number for each element, seeded from torch's generator."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ SEEDS = (Node("parameter", value="first seed"), Node("parameter", value="second 
 NOISE = Node("noise", *SEEDS)
 RATE = Node("parameter", value="drop rate")
 
-# No input, or the rate would be rounded to 16 bits before it is compared.
+# A parameter, because the rate would be rounded to 16 bits before a comparison with an input.
 _DRAWN = Node("parameter", value="noise")
 _OFFSETS = (Node("input", value="row offset"), Node("input", value="column offset"))
 _NOISE_ALONE = Formula([X, *SEEDS], [NOISE])
@@ -37,7 +37,7 @@ def dropped(formula: Formula) -> Formula:
 
 
 def as_input(formula: Formula, values: Sequence[Any], like: Tensor) -> tuple[Formula, list[Any]]:
-    """For the fallback: the same random numbers, drawn into a tensor that is one more value."""
+    """For the fallback: the formula and values, with the same random numbers as an extra tensor."""
     if "noise as input" not in formula.cache:
         body = substitute(formula.body, {NOISE: _DRAWN})
         formula.cache["noise as input"] = Formula([*formula.variables, _DRAWN], [body])
@@ -48,9 +48,10 @@ def as_input(formula: Formula, values: Sequence[Any], like: Tensor) -> tuple[For
 
 
 def in_parts(formula: Formula, shape: Sequence[int], trailing: int) -> tuple[Formula, list[Tensor]]:
-    """For a kernel on parts of a matrix: the formula with two more inputs, and a column and a row.
+    """For a kernel that runs on slices of a matrix: the formula with two offset inputs added.
 
-    Parts of those say where an element lies in the whole. They go before the `trailing` variables.
+    Also returns their values, a column and a row whose sum is each element's flat index in the
+    whole matrix. The new inputs go before the last `trailing` variables.
     """
     if (key := (in_parts, trailing)) not in formula.cache:
         assert formula.noise is not None

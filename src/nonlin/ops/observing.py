@@ -1,4 +1,4 @@
-"""Showing each use of a formula to an observer, since torch's own modes cannot see a kernel."""
+"""Observers that intercept each call of a formula, since torch's modes cannot see a kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,16 +11,16 @@ from torch.compiler import is_compiling
 
 from nonlin.formula import Formula
 
-# Gets the formula, its values, whether the first is overwritten, and a call that gives the result.
+# Takes the formula, its values, `inplace`, and a function that computes the result.
 type Observer = Callable[[Formula, Sequence[Any], bool, Callable[[], Tensor]], Tensor]
 
-# Those of every thread. While it is empty, a call pays for one test of it and no more.
+# The observers of all threads. While there are none, a call costs only one test of this list.
 OBSERVERS: list[Observer] = []
 _current: ContextVar[tuple[Observer, ...]] = ContextVar("nonlin observers", default=())
 
 
 def is_observed() -> bool:
-    """Whether someone is watching this thread's activations, so that none may be bypassed."""
+    """Whether this thread has an observer, in which case no activation may be fused away."""
     return bool(OBSERVERS) and not is_compiling() and bool(_current.get())
 
 
@@ -44,15 +44,15 @@ def unobserved_by(observer: Observer) -> Iterator[None]:
         _current.reset(token)
 
 
-def show(
+def call_observer(
     formula: Formula, values: Sequence[Any], inplace: bool, run: Callable[[], Tensor]
 ) -> Tensor:
-    """Hand a call to the latest observer. What that one runs, only the earlier ones see."""
+    """Pass a call to the innermost observer. Calls that it makes go to the outer observers."""
     latest = _current.get()[-1]
     with unobserved_by(latest):
         return latest(formula, values, inplace, run)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: call this when the running backward pass has ended, as DDP does."""
+    """From inside a hook, queue a callback for the end of this backward pass, as DDP does."""
     Variable._execution_engine.queue_callback(callback)

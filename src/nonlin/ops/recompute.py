@@ -17,18 +17,18 @@ from torch.autograd.graph import saved_tensors_hooks
 from nonlin import internals
 from nonlin.kernels.operands import split
 from nonlin.ops import guard
-from nonlin.ops.calls import work_of
+from nonlin.ops.calls import recorded_call
 
-# The most kernels that run to give one tensor again.
-_LONGEST_CHAIN = 3
-_LONGEST_VECTOR = 2**16
+# The most kernels that may run to recompute one tensor.
+_MAX_CHAIN_LENGTH = 3
+_MAX_VECTOR_LENGTH = 2**16
 _CAST, _VIEW = "ToCopyBackward0", "ViewBackward0"
 
 _exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def mark_exposed(tensor: Tensor) -> None:
-    """Never recompute it: its memory may be written without a trace in its version counter."""
+    """Never recompute this tensor: its memory may be written without a version bump."""
     _exposed.add(tensor.untyped_storage())
 
 
@@ -39,34 +39,37 @@ def may_be_recomputed(tensor: Tensor) -> bool:
 
 
 def costs_nothing_to_save(tensor: Tensor, since: int) -> bool:
-    """Whether its own node has saved it, or a kernel that reads it could be repeated too."""
+    """Whether the tensor's node saves it already, or it can be recomputed within the limit."""
     node = tensor.grad_fn
     if type(tensor) is not Tensor or node is None or guard.sequence_nr(node) < since:
         return False
     if not may_be_recomputed(tensor):
         return guard.saved_result(node) is not None
-    source = None if _is_edited(tensor) else _recomputation(guard.base_of(tensor), since)
-    return source is not None and source.kernels < _LONGEST_CHAIN
+    source = None if _is_modified(tensor) else _recomputation(guard.base_of(tensor), since)
+    return source is not None and source.kernels < _MAX_CHAIN_LENGTH
 
 
 def note_edits(inputs: Iterable[Any]) -> bool:
-    """Call this before an operation, since a cast or a dropout does not show that its input was
-    edited. It tells whether any of the inputs may be recomputed."""
+    """Mark the inputs that were modified in place, and return whether any may be recomputed.
+
+    Call it before an operation. A cast or a dropout does not save its input, so its node could not
+    tell afterwards that the input had been modified.
+    """
     found = False
     for each in inputs:
         if type(each) is Tensor and may_be_recomputed(each):
             found = True
-            if _is_edited(each):
+            if _is_modified(each):
                 node: Any = guard.base_of(each).grad_fn
-                node.metadata["nonlin edited"] = True
+                node.metadata["nonlin modified"] = True
     return found
 
 
 class recomputing(saved_tensors_hooks):
-    """What the body saves is recomputed, if a kernel has made it.
+    """Saved-tensor hooks that drop a kernel's output, and recompute it in backward.
 
-    Results from before the autograd node with sequence number `since` are left alone. A
-    checkpoint's second run gets those as plain inputs, and has to save what the first run did.
+    Outputs of nodes with a sequence number below `since` are saved as usual. A checkpoint's second
+    run gets those as plain inputs, and must save the same tensors as the first run.
     """
 
     def __init__(self, since: int) -> None:
@@ -74,26 +77,26 @@ class recomputing(saved_tensors_hooks):
 
 
 class _Saved:
-    """A tensor that is fetched once in a backward pass, and kept until its last user has had it."""
+    """A saved tensor that is fetched once per backward pass, and cached until its last use."""
 
-    # A weight's own memory, from which a recomputation takes a copy.
+    # The tensor itself if it is a small weight. A recomputation clones it.
     vector: Tensor | None = None
 
     def __init__(self, fetch: Callable[[], Tensor], kernels: int = 0, users: int = 1) -> None:
         self.fetch, self.kernels, self.users = fetch, kernels, users
-        self.served = 0
+        self.uses = 0
         self.value: Tensor | None = None
 
     @guard.never_compiled(with_callees=True)
     def get(self) -> Tensor:
         value = self.fetch() if self.value is None else self.value
-        self.served += 1
-        self.value = value if self.served % self.users else None
+        self.uses += 1
+        self.value = value if self.uses % self.users else None
         return value
 
 
 def _pack(since: int, outer: guard.Hooks | None, tensor: Tensor) -> _Saved:
-    if type(tensor) is Tensor and may_be_recomputed(tensor) and not _is_edited(tensor):
+    if type(tensor) is Tensor and may_be_recomputed(tensor) and not _is_modified(tensor):
         base = guard.base_of(tensor)
         is_view = base.dtype == tensor.dtype and not tensor.is_neg()
         if is_view and (source := _recomputation(base, since)):
@@ -102,24 +105,24 @@ def _pack(since: int, outer: guard.Hooks | None, tensor: Tensor) -> _Saved:
             return _Saved(lambda: source.get().as_strided(*geometry), source.kernels)
     if (node := tensor.grad_fn) and guard.sequence_nr(node) == internals.next_sequence_nr() - 1:
         tensor = tensor.detach()  # An output would keep its own node alive.
-    saved = _held(tensor) if outer is None else _Saved(partial(outer[1], outer[0](tensor)))
+    saved = _saved_as_is(tensor) if outer is None else _Saved(partial(outer[1], outer[0](tensor)))
     if _is_vector(tensor):
         saved.vector = tensor.detach()
     return saved
 
 
-def _is_edited(tensor: Tensor) -> bool:
-    fresh = getattr(guard.base_of(tensor).grad_fn, "version_left", 0)
-    return guard.version(tensor) != fresh or tensor.untyped_storage() in _exposed
+def _is_modified(tensor: Tensor) -> bool:
+    original = getattr(guard.base_of(tensor).grad_fn, "output_version", 0)
+    return guard.version(tensor) != original or tensor.untyped_storage() in _exposed
 
 
 def _is_vector(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested
-    return is_plain and _LONGEST_VECTOR >= tensor.numel() == max(tensor.shape, default=1)
+    return is_plain and _MAX_VECTOR_LENGTH >= tensor.numel() == max(tensor.shape, default=1)
 
 
-def _held(tensor: Tensor) -> _Saved:
-    """The tensor itself, with the check that autograd leaves out wherever there are hooks."""
+def _saved_as_is(tensor: Tensor) -> _Saved:
+    """Save the tensor itself, with the version check that autograd skips under hooks."""
     kept = tensor if tensor.grad_fn is None else tensor.detach()
     version = guard.version(kept)
 
@@ -135,10 +138,10 @@ def _held(tensor: Tensor) -> _Saved:
 
 
 def _recomputation(tensor: Tensor, since: int) -> _Saved | None:
-    """The way to this output again, bit for bit, from what is saved anyway."""
+    """A bit-exact recomputation of this tensor from what is saved anyway, or None."""
     node: Any = tensor.grad_fn
-    if work := work_of(node):  # An output that its own node saves costs nothing more.
-        return None if work[0].reads == "output" else _output_of(node, since)
+    if work := recorded_call(node):  # An output that its own node saves costs nothing more.
+        return None if work[0].saves == "output" else _output_of(node, since)
     # Autocast gives each matrix product a rounded copy of its own.
     source = _output_of(node.next_functions[0][0], since) if node.name() == _CAST else None
     if source is None:
@@ -150,8 +153,8 @@ def _recomputation(tensor: Tensor, since: int) -> _Saved | None:
 
 
 def _output_of(node: Any, since: int) -> _Saved | None:
-    """All who need a node's output share one recomputation."""
-    if node is None or guard.sequence_nr(node) < since or "nonlin edited" in node.metadata:
+    """The recomputation of a node's output, which all its consumers share, or None."""
+    if node is None or guard.sequence_nr(node) < since or "nonlin modified" in node.metadata:
         return None
     known = node.metadata.get("nonlin output")
     try:
@@ -164,38 +167,38 @@ def _output_of(node: Any, since: int) -> _Saved | None:
 
 
 def _new_output_of(node: Any, since: int) -> _Saved | None:
-    work = work_of(node)
+    work = recorded_call(node)
     if work is None and node.name() == _VIEW:
         shape, base = guard.output_shape(node), _output_of(node.next_functions[0][0], since)
-        return _repeated(lambda saved: saved[0].reshape(shape), [base])
+        return _recomputed(lambda saved: saved[0].reshape(shape), [base])
     if work is None:  # torch's relu and softmax save their results.
         slot = guard.saved_result(node)
-        return slot and _repeated(lambda saved: saved[0], [_in_slot(slot)])
+        return slot and _recomputed(lambda saved: saved[0], [_from_slot(slot)])
     call, numbers = work
-    if not call.can_repeat:
+    if not call.can_recompute:
         return None
-    parts = [_in_slot(slot) for slot in guard.saved_slots(node)]
-    if call.reads == "output":
-        return _repeated(lambda saved: saved[0], parts[:1])
-    if call.reads == "nothing":
+    parts = [_from_slot(slot) for slot in guard.saved_slots(node)]
+    if call.saves == "output":
+        return _recomputed(lambda saved: saved[0], parts[:1])
+    if call.saves == "nothing":
         parts.insert(0, _output_of(node.next_functions[0][0], since))
 
-    def repeat(saved: list[Tensor]) -> Tensor:
-        stand_in, *others = saved
-        values = call.values(others if call.reads == "nothing" else saved, numbers, stand_in)
+    def recompute(saved: list[Tensor]) -> Tensor:
+        placeholder, *others = saved
+        values = call.values(others if call.saves == "nothing" else saved, numbers, placeholder)
         return call.operation.plan(values)(*split(values))[0]
 
-    return _repeated(repeat, parts)
+    return _recomputed(recompute, parts)
 
 
-def _in_slot(slot: Any) -> _Saved | None:
-    """None where someone else's hooks have it, since they may give it out only once."""
+def _from_slot(slot: Any) -> _Saved | None:
+    """The tensor in a `SavedTensor`. None if other hooks packed it: they may unpack only once."""
     content: Any = slot.data
     if not isinstance(content, _Saved):
         if guard.has_unpack_hook(slot) or content is None:
             return None
         vector = content if _is_vector(content) else None
-        content = _held(content)
+        content = _saved_as_is(content)
         content.users, content.vector = 0, vector
     if content.vector is None:
         return content
@@ -206,8 +209,8 @@ def _in_slot(slot: Any) -> _Saved | None:
     return _Saved(lambda: copy, users=0)
 
 
-def _repeated(compute: Callable[[list[Tensor]], Tensor], parts: list[Any]) -> _Saved | None:
-    if None in parts or (kernels := max(part.kernels for part in parts)) >= _LONGEST_CHAIN:
+def _recomputed(compute: Callable[[list[Tensor]], Tensor], parts: list[Any]) -> _Saved | None:
+    if None in parts or (kernels := max(part.kernels for part in parts)) >= _MAX_CHAIN_LENGTH:
         return None
     for part in parts:
         part.users += 1

@@ -1,4 +1,4 @@
-"""Any formula that looks along the last dimension, with gradients from the chain rule."""
+"""Any formula that reduces along the last dimension, with gradients from the chain rule."""
 
 import functools
 from collections.abc import Sequence
@@ -21,12 +21,13 @@ from nonlin.ops.rowwise import GRAD_OUTPUT, RowOperation, by_autograd, prepare_r
 
 
 def prepare_row_formula(formula: Formula, values: Sequence[Any]) -> Tensor | PreparedCall:
-    """The result, or a kernel's call that is ready to give it."""
+    """The fallback's result, or the prepared call of a kernel."""
     x, tensors = values[0], [each for each in values if isinstance(each, Tensor)]
     if not x.ndim or torch.broadcast_shapes(*[each.shape for each in tensors]) != x.shape:
         raise ValueError(
-            "An activation that looks along rows needs an input with a dimension, and parameters "
-            f"that do not enlarge it, but got the shapes {[tuple(each.shape) for each in tensors]}."
+            "An activation that reduces along rows needs an input with at least one dimension, "
+            "and parameters that do not enlarge it by broadcasting, but got the shapes "
+            f"{[tuple(each.shape) for each in tensors]}."
         )
     dtype = result_dtype(tensors)
     if not uses_kernel(*values) or x.shape[-1] < 2 or x.stride(-1) != 1 or not x.numel():
@@ -45,7 +46,7 @@ def operation_of(formula: Formula, dtype: torch.dtype) -> RowOperation:
 
 
 def _in_stages(formula: Formula) -> tuple[dict[Node, Node], Node]:
-    """A variable for each reduction, inner ones first, and the body. All are in terms of those."""
+    """Replace each reduction by a variable. Returns the reductions, inner first, and the body."""
     stages: dict[Node, Node] = {}
 
     def named(node: Node) -> Node:
@@ -60,15 +61,15 @@ def _in_stages(formula: Formula) -> tuple[dict[Node, Node], Node]:
 
 def _gradients(formula: Formula) -> tuple[Node, ...]:
     stages, body = _in_stages(formula)
-    meanings: dict[Node, Node] = {}
+    definitions: dict[Node, Node] = {}
     for name, reduction in stages.items():
-        meanings[name] = substitute(reduction, meanings)
+        definitions[name] = substitute(reduction, definitions)
     # Each part of the graph, and the gradient that it gets.
     parts = [(GRAD_OUTPUT, body)]
 
     def gradient(variable: Node) -> Node:
         terms = [times(outer, derivative(part, variable)) for outer, part in parts]
-        return substitute(functools.reduce(plus, terms), meanings)
+        return substitute(functools.reduce(plus, terms), definitions)
 
     for name, reduction in reversed(stages.items()):
         if (terms := gradient(name)) is not ZERO:
@@ -81,7 +82,7 @@ def _gradients(formula: Formula) -> tuple[Node, ...]:
 
 
 def _in_torch(key: str, dtype: torch.dtype, *values: Any) -> Tensor:
-    """torch reduces, and all between is pointwise formulas, so stated derivatives hold here too."""
+    """The fallback: torch's reductions between pointwise formulas, so custom derivatives apply."""
     x = values[0]
     if not dtype.is_floating_point:
         dtype = torch.get_default_dtype()

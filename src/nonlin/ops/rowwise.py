@@ -1,4 +1,4 @@
-"""Operations that reduce along the last dimension: a formula, and its gradients as stated."""
+"""Operations that reduce along the last dimension: a formula and its explicit gradients."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,34 +12,34 @@ from nonlin.formula import Formula
 from nonlin.formula.graph import Node
 from nonlin.formula.reductions import COUNT
 from nonlin.kernels.launcher import Plan, plan_for
-from nonlin.ops.calls import Call, Gradients, Reads
+from nonlin.ops.calls import Call, Gradients, Saves
 from nonlin.ops.dispatch_cache import PreparedCall
 
-# From the values, `needs_input_grad` and `grad_output`, to the gradients that are needed.
-type InTorch = Callable[[Sequence[Any], Sequence[bool], Tensor], Gradients]
+# Takes the values, `needs_input_grad` and `grad_output`, and returns the needed gradients.
+type FallbackGradients = Callable[[Sequence[Any], Sequence[bool], Tensor], Gradients]
 
 GRAD_OUTPUT = Node("input", value="grad_output")
 
 
 @dataclass(frozen=True, eq=False)
 class RowOperation:
-    """`gradients` has a graph for each leading variable, in terms of INCOMING and the variables.
+    """`gradients` has a graph for each leading variable, in terms of GRAD_OUTPUT and the variables.
 
-    If backward `reads` the output, then there the first variable stands for the output.
+    If the operation `saves` its output, the first variable in those graphs stands for the output.
     """
 
     variables: tuple[Node, ...]
     value: Node
     gradients: tuple[Node, ...]
-    reads: Reads
-    # The gradients in torch's operations, differentiable again.
-    gradients_in_torch: InTorch
+    saves: Saves
+    # The fallback's gradients, which support double backward.
+    gradients_in_torch: FallbackGradients
     _formulas: dict[object, Formula] = field(default_factory=dict)
 
     def formula(self, needs_input_grad: tuple[bool, ...] = ()) -> Formula:
-        """The value's formula or, if any is needed, that of the gradients."""
+        """The formula of the output or, given `needs_input_grad`, of the needed gradients."""
         if needs_input_grad not in self._formulas:
-            targets = [index for index, is_wanted in enumerate(needs_input_grad) if is_wanted]
+            targets = [index for index, is_needed in enumerate(needs_input_grad) if is_needed]
             variables = [*self.variables, COUNT, *[GRAD_OUTPUT] * bool(needs_input_grad)]
             outputs = [self.gradients[index] for index in targets] or [self.value]
             self._formulas[needs_input_grad] = Formula(variables, outputs, targets)
@@ -47,7 +47,7 @@ class RowOperation:
 
 
 def prepare_rowwise(operation: RowOperation, dtype: torch.dtype, *values: Any) -> PreparedCall:
-    """The caller has found that a kernel may run. Rows have two columns or more."""
+    """The caller must have checked `uses_kernel`, and that rows have at least two columns."""
     return Call.ready(_Rowwise(operation, dtype), (*values, float(values[0].shape[-1])))
 
 
@@ -59,8 +59,8 @@ class _Rowwise(NamedTuple):
     def formula(self) -> Formula:
         return self.operation.formula()
 
-    def reads(self, values: Sequence[Any]) -> Reads:
-        return self.operation.reads
+    def saves(self, values: Sequence[Any]) -> Saves:
+        return self.operation.saves
 
     def plan(self, values: Sequence[Any]) -> Plan:
         like = torch.empty(values[0].shape, dtype=self.dtype, device="meta")
@@ -77,18 +77,20 @@ class _Rowwise(NamedTuple):
         return self.operation.gradients_in_torch(values[:-1], needs_input_grad[:-1], grad_output)
 
 
-def by_autograd(function: Callable[..., Tensor]) -> InTorch:
-    """Gradients in torch, from running `function` on the values again."""
+def by_autograd(function: Callable[..., Tensor]) -> FallbackGradients:
+    """Fallback gradients that run `function` again and differentiate it with autograd."""
 
     def gradients(
         values: Sequence[Any], needs_input_grad: Sequence[bool], grad_output: Tensor
     ) -> Gradients:
-        goes_on = torch.is_grad_enabled()
+        create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
-            fresh = [_source(v) if w else v for v, w in zip(values, needs_input_grad, strict=True)]
+            fresh = [
+                _as_grad_input(v) if w else v for v, w in zip(values, needs_input_grad, strict=True)
+            ]
             result = function(*fresh).to(grad_output.dtype)
         sources = list(itertools.compress(fresh, needs_input_grad))
-        return torch.autograd.grad(result, sources, grad_output, create_graph=goes_on)
+        return torch.autograd.grad(result, sources, grad_output, create_graph=create_graph)
 
     return gradients
 
@@ -99,11 +101,11 @@ def gradients_of(
     needed: Sequence[bool],
     grad_output: Tensor,
 ) -> list[Tensor | None]:
-    """Those of `by_autograd` as a backward returns them, with None for each that is not needed."""
+    """The gradients of `by_autograd` as backward returns them, with None where not needed."""
     found = iter(by_autograd(function)(values, needed, grad_output))
     return [next(found) if each else None for each in needed]
 
 
-def _source(value: Tensor) -> Tensor:
-    """A view, so that one tensor given twice gets each share once. It may have been frozen."""
+def _as_grad_input(value: Tensor) -> Tensor:
+    """A separate autograd input, even if the tensor is passed twice or has since been frozen."""
     return value.view_as(value) if value.requires_grad else value.detach().requires_grad_()

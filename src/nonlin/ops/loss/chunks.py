@@ -1,4 +1,4 @@
-"""A projection and its loss, a chunk of tokens at a time, so that the logits are never whole."""
+"""A projection and its loss, a chunk of tokens at a time, without materialising all logits."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -10,14 +10,14 @@ from torch import Tensor
 from nonlin.kernels.matmul import addmm
 from nonlin.ops.loss.rows import Rows
 
-# A chunk's logits take about this much, unless its products would then be too thin to be quick.
+# The size of a chunk's logits, unless that leaves too few tokens for a fast matrix product.
 _BYTES = {"cpu": 48 * 2**20, "cuda": 512 * 2**20}
 _FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
-# The classes whose 16-bit gradient is made at once, before it is added to the float32 sum.
+# How many rows of a 16-bit weight gradient are computed at a time, to add to the float32 sum.
 _SLAB = {"cpu": 2**13, "cuda": 2**16}
 
 
-def project_and_score(
+def chunked_loss(
     rows: Rows,
     operands: Sequence[Any],
     table: Tensor,
@@ -25,10 +25,10 @@ def project_and_score(
     grad_losses: Tensor | None,
     needed: Sequence[bool],
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Each token's loss and, given their gradient, the float32 gradients that are `needed`.
+    """Each token's loss and, given `grad_losses`, the `needed` float32 gradients of `operands`.
 
-    Those are of the `operands`: the input, the weight, the bias and the formula's parameters.
-    The products are in `dtype`.
+    The operands are the input, the weight, the bias and the formula's parameters. The matrix
+    products run in `dtype`.
     """
     input, weight, bias = (None if each is None else each.to(dtype) for each in operands[:3])
     assert input is not None and weight is not None
@@ -38,7 +38,7 @@ def project_and_score(
         for each, is_needed in zip(operands, needed, strict=True)
     ]
     losses = table.new_zeros(tokens)
-    # Counting the tokens that are left would make the host wait for a GPU.
+    # Ignored tokens are skipped on the CPU only, since counting them would synchronise a GPU.
     kept = table[:, 1:].any(1).nonzero().view(-1) if input.is_cpu else None
     count = tokens if kept is None else len(kept)
     size = _chunk_size(count, classes * dtype.itemsize, kind)
@@ -51,7 +51,7 @@ def project_and_score(
         losses[chosen], statistics = rows.losses(logits, entries)
         if grad_losses is None:
             continue
-        grad_logits, *of_parameters = rows.gradients(
+        grad_logits, *grad_parameters = rows.gradients(
             logits, entries, statistics, grad_losses[chosen], needed[3:], overwrite=True
         )
         if grads[0] is not None:
@@ -62,7 +62,7 @@ def project_and_score(
             _add_product(grads[1], grad_logits.T, x)
         if grads[2] is not None:
             grads[2] += grad_logits.sum(0)
-        for total, part in zip(compress(grads[3:], needed[3:]), of_parameters, strict=True):
+        for total, part in zip(compress(grads[3:], needed[3:]), grad_parameters, strict=True):
             total += part  # type: ignore[operator]
     return losses, grads
 

@@ -1,4 +1,4 @@
-"""The two losses as autograd nodes. The caller has found that kernels may run on its tensors."""
+"""The two losses as autograd nodes. The caller must have checked that kernels can run."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from nonlin.formula.formula import X
 from nonlin.kernels.operands import joined, split
 from nonlin.ops.elementwise import pointwise
 from nonlin.ops.guard import direct_apply, uses_kernel
-from nonlin.ops.loss.chunks import project_and_score
+from nonlin.ops.loss.chunks import chunked_loss
 from nonlin.ops.loss.rows import Rows
 from nonlin.ops.loss.targets import Targets
 from nonlin.ops.rowwise import gradients_of
@@ -22,7 +22,7 @@ IDENTITY = Formula([X], [X])
 
 
 def from_logits(logits: Tensor, targets: Targets) -> Tensor:
-    """The float32 loss of a matrix of logits. Backward keeps them, and no probabilities."""
+    """The float32 loss of a matrix of logits. Saves the logits, and no probabilities."""
     loss = _record_logits(targets.copied().flat(), logits)
     return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
 
@@ -36,14 +36,19 @@ def from_projection(
     targets: Targets,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The float32 loss of `formula` of the projection of a matrix, which is computed in `dtype`."""
+    """The float32 loss of formula(linear(input)), for a 2-D input and a product in `dtype`."""
     tensors, numbers = split(parameters)
     is_number = [type(each) is float for each in parameters]
-    # float16 gradients would underflow without the factor that a loss scaler gives in backward.
-    is_early = torch.is_grad_enabled() and targets.reduction != "none" and dtype != torch.float16
-    head = Head(formula, is_number, numbers, targets.copied().flat(), dtype, is_early)
+    grads_in_forward = torch.is_grad_enabled() and allows_grads_in_forward(targets, dtype)
+    head = Head(formula, is_number, numbers, targets.copied().flat(), dtype, grads_in_forward)
     loss = _record_projection(head, input, weight, bias, *tensors)
     return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
+
+
+def allows_grads_in_forward(targets: Targets, dtype: torch.dtype) -> bool:
+    """Whether the gradients can be computed before `grad_output` is known, and scaled later."""
+    # float16 gradients would underflow without the factor that a loss scaler gives in backward.
+    return targets.reduction != "none" and dtype != torch.float16
 
 
 def _reduced(losses: Tensor, divisor: Tensor, targets: Targets) -> Tensor:
@@ -53,7 +58,7 @@ def _reduced(losses: Tensor, divisor: Tensor, targets: Targets) -> Tensor:
 
 
 def _grad_losses(grad_output: Tensor, divisor: Tensor, tokens: int) -> Tensor:
-    """If no token counts, the mean is NaN and, as in torch, the gradients are zero."""
+    """If every token is ignored, the mean is NaN and, as in torch, the gradients are zero."""
     return (grad_output / divisor).where(divisor != 0, 0).expand(tokens)
 
 
@@ -64,7 +69,7 @@ def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
 def _in_torch(
     function: Callable[..., Tensor], values: Sequence[Any], needed: Sequence[bool], grad: Tensor
 ) -> list[Tensor | None]:
-    """Gradients that can be differentiated again, or traced."""
+    """The fallback's gradients, for double backward and for tracing."""
     with _without_autocast(grad):
         return gradients_of(function, values, needed, grad)
 
@@ -90,13 +95,15 @@ class NonlinCrossEntropy(torch.autograd.Function):
 
 
 class Head(NamedTuple):
+    """Everything about a projection and its loss except the differentiable tensors."""
+
     formula: Formula
     is_number: list[bool]
     numbers: list[float]
     targets: Targets
     dtype: torch.dtype
-    # Whether forward computes the gradients too, which spares backward a second projection.
-    is_early: bool
+    # Whether forward computes the gradients too, so that backward need not project again.
+    grads_in_forward: bool
 
     def run(
         self, tensors: Sequence[Any], grad_output: Tensor | None, needed: Sequence[bool]
@@ -111,9 +118,11 @@ class Head(NamedTuple):
         flags = [*needed[:3], *joined(self.is_number, needed[3:], [False] * len(self.numbers))]
         with _without_autocast(input):
             operands = [input, weight, bias, *parameters]
-            losses, grads = project_and_score(rows, operands, table, self.dtype, grad_losses, flags)
-        of_tensors = [g for g, each in zip(grads, operands, strict=True) if type(each) is not float]
-        return _reduced(losses, divisor, self.targets), of_tensors
+            losses, grads = chunked_loss(rows, operands, table, self.dtype, grad_losses, flags)
+        tensor_grads = [
+            g for g, each in zip(grads, operands, strict=True) if type(each) is not float
+        ]
+        return _reduced(losses, divisor, self.targets), tensor_grads
 
     def in_torch(self, *tensors: Any) -> Tensor:
         operands: Any = [None if each is None else each.to(self.dtype) for each in tensors[:3]]
@@ -125,18 +134,18 @@ class Head(NamedTuple):
 class NonlinLinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Head, *tensors: Any) -> Tensor:
-        is_early = head.is_early and any(ctx.needs_input_grad)
-        needed = [is_early and each for each in ctx.needs_input_grad[1:]]
-        one = tensors[0].new_ones((), dtype=torch.float32) if is_early else None
+        grads_in_forward = head.grads_in_forward and any(ctx.needs_input_grad)
+        needed = [grads_in_forward and each for each in ctx.needs_input_grad[1:]]
+        one = tensors[0].new_ones((), dtype=torch.float32) if grads_in_forward else None
         loss, grads = head.run(tensors, one, needed)
-        ctx.head, ctx.grads = head, grads if is_early else None
+        ctx.head, ctx.grads = head, grads if grads_in_forward else None
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        # They are given away, so a second pass through a retained graph computes its own.
+        # They are scaled in place and returned, so a second backward pass recomputes them.
         grads, ctx.grads, needed = ctx.grads, None, ctx.needs_input_grad[1:]
         if grad_output is None:
             return None, *[None] * len(needed)

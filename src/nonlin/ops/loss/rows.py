@@ -15,40 +15,37 @@ from nonlin.formula.reductions import row_max
 from nonlin.kernels.launcher import launch, launch_into
 from nonlin.ops.loss.targets import Targets
 
-_CLASS, _CLASS_WEIGHT, _LABEL, _PEAK, _SCALE, _OWN, _SPREAD = (
+_CLASS, _CLASS_WEIGHT, _LABEL, _PEAK, _SCALE, _LABEL_WEIGHT, _SMOOTHING_WEIGHT = (
     Node("parameter", value=f"loss {name}")
-    for name in ("class", "class weight", "label", "peak", "scale", "own", "spread")
+    for name in ("class", "class weight", "label", "peak", "scale", "label weight", "smoothing")
 )
 _IS_LABEL = _CLASS.equals(_LABEL)
 
 
 class Rows:
-    """Cross-entropy of `formula` of the logits and `parameters`. `table` is that of `Targets`."""
+    """Cross-entropy of formula(logits, *parameters). `table` comes from `Targets.table`."""
 
     def __init__(
         self, formula: Formula, parameters: Sequence[Any], targets: Targets, classes: int
     ) -> None:
-        self.formula, self.parameters, self.smooths = (
-            formula,
-            parameters,
-            targets.label_smoothing > 0,
-        )
+        self.formula, self.parameters = formula, parameters
+        self.smooths = targets.label_smoothing > 0
         weight = None if targets.weight is None else targets.weight.float()
         self.total_weight = classes if weight is None else weight.sum()
         indices = torch.arange(classes, dtype=torch.float32, device=targets.labels.device)
         self.columns = [indices, weight if weight is not None and self.smooths else 1.0]
 
     def losses(self, logits: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's loss, and two columns that its gradient needs."""
-        label, own, spread = table.split(1, dim=1)
+        """Each row's loss, and its maximum and sum of exponentials for backward."""
+        label, label_weight, smoothing_weight = table.split(1, dim=1)
         values = [logits, *self.parameters, *self.columns, label.contiguous()]
         peak, total, picked, *weighted = launch(_statistics(self.formula, self.smooths), values)
-        # Logits count from their peak, so that a large common offset costs no precision.
+        # The row's maximum is subtracted, so that a large common offset costs no precision.
         logarithm = total.log()
-        losses = own * (logarithm - picked)
+        losses = label_weight * (logarithm - picked)
         if self.smooths:
-            losses += spread * (logarithm * self.total_weight - weighted[0])
-        is_ignored = (own == 0) & (spread == 0)
+            losses += smoothing_weight * (logarithm * self.total_weight - weighted[0])
+        is_ignored = (label_weight == 0) & (smoothing_weight == 0)
         return losses.masked_fill_(is_ignored, 0).view(-1), torch.cat([peak, total], 1)
 
     def gradients(
@@ -60,11 +57,11 @@ class Rows:
         needed: Sequence[bool],
         overwrite: bool,
     ) -> Sequence[Tensor]:
-        """Of the logits, and of each parameter for which one is `needed`."""
+        """The gradient of the logits, and of each parameter whose gradient is `needed`."""
         label, peak, total = table[:, :1], statistics[:, :1], statistics[:, 1:]
-        own, spread = (table[:, 1:] * grad_losses.reshape(-1, 1)).split(1, dim=1)
-        scale = (own + spread * self.total_weight) / total
-        rows = [each.contiguous() for each in (label, peak, scale, own, spread)]
+        label_weight, smoothing_weight = (table[:, 1:] * grad_losses.reshape(-1, 1)).split(1, dim=1)
+        scale = (label_weight + smoothing_weight * self.total_weight) / total
+        rows = [each.contiguous() for each in (label, peak, scale, label_weight, smoothing_weight)]
         values = [logits, *self.parameters, *self.columns, *rows]
         formula = _gradient(self.formula, self.smooths, (True, *needed))
         if any(needed) or not overwrite:
@@ -74,7 +71,7 @@ class Rows:
 
 
 def _statistics(formula: Formula, smooths: bool) -> Formula:
-    """Sums along each row. The launcher takes them for gradients of the row's label."""
+    """The row statistics. They are declared as gradients of the label, so each is summed by row."""
     if (key := ("loss statistics", smooths)) not in formula.cache:
         peak = row_max(formula.body)
         shifted = formula.body - peak
@@ -87,10 +84,10 @@ def _statistics(formula: Formula, smooths: bool) -> Formula:
 
 def _gradient(formula: Formula, smooths: bool, needed: tuple[bool, ...]) -> Formula:
     if (key := ("loss gradient", smooths, needed)) not in formula.cache:
-        outer = Node("decay", formula.body - _PEAK) * _SCALE - where(_IS_LABEL, _OWN, 0)
-        outer = outer - _SPREAD * _CLASS_WEIGHT if smooths else outer
+        outer = Node("decay", formula.body - _PEAK) * _SCALE - where(_IS_LABEL, _LABEL_WEIGHT, 0)
+        outer = outer - _SMOOTHING_WEIGHT * _CLASS_WEIGHT if smooths else outer
         targets = list(compress(range(len(needed)), needed))
         outputs = [times(outer, derivative(formula.body, formula.variables[i])) for i in targets]
-        more = _CLASS, _CLASS_WEIGHT, _LABEL, _PEAK, _SCALE, _OWN, _SPREAD
+        more = _CLASS, _CLASS_WEIGHT, _LABEL, _PEAK, _SCALE, _LABEL_WEIGHT, _SMOOTHING_WEIGHT
         formula.cache[key] = Formula([*formula.variables, *more], outputs, targets)
     return formula.cache[key]

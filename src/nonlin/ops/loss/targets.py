@@ -1,4 +1,4 @@
-"""The labels of a batch, with all that weighs them."""
+"""The labels of a batch, with their weights and the other settings of the loss."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from nonlin.ops.guard import uses_kernel, uses_operator
 
 # A kernel compares class indices as float32 numbers.
-_MOST_CLASSES = 2**24
+_MAX_CLASSES = 2**24
 
 
 class Targets(NamedTuple):
@@ -21,8 +21,8 @@ class Targets(NamedTuple):
     reduction: str = "mean"
     label_smoothing: float = 0.0
 
-    def suit(self, rows: tuple[int, ...], classes: int, device: torch.device) -> bool:
-        """Whether the kernels take them. Other targets go to torch, which may refuse them."""
+    def are_supported(self, rows: tuple[int, ...], classes: int, device: torch.device) -> bool:
+        """Whether the kernels support these targets. Others go to torch, which may raise."""
         labels, weight, ignore_index, reduction, smoothing = self
         if type(labels) is not Tensor or labels.is_nested or labels.layout != torch.strided:
             return False
@@ -35,7 +35,7 @@ class Targets(NamedTuple):
             return False
         return (
             labels.numel() > 0
-            and 2 <= classes <= _MOST_CLASSES
+            and 2 <= classes <= _MAX_CLASSES
             and type(ignore_index) is int
             and reduction in ("mean", "sum", "none")
             and isinstance(smoothing, int | float)
@@ -43,7 +43,7 @@ class Targets(NamedTuple):
         )
 
     def copied(self) -> "Targets":
-        """In copies that the caller's later changes cannot reach, and with float32 weights."""
+        """A copy that the caller's in-place changes cannot affect, with float32 weights."""
         weight = None if self.weight is None else self.weight.to(torch.float32, copy=True)
         return self._replace(labels=self.labels.clone(), weight=weight)
 
@@ -51,7 +51,7 @@ class Targets(NamedTuple):
         return self._replace(labels=self.labels.flatten())
 
     def in_torch(self, logits: Tensor) -> Tensor:
-        """The loss through torch's own function. The classes are in dimension 1, as it wants."""
+        """The loss from `F.cross_entropy`, for logits with the classes in dimension 1."""
         labels, weight, ignore_index, reduction, smoothing = self
         return F.cross_entropy(
             logits, labels, weight, None, ignore_index, None, reduction, smoothing
@@ -60,17 +60,23 @@ class Targets(NamedTuple):
     def table(self, classes: int) -> tuple[Tensor, Tensor]:
         """Three columns for each token, and the number by which the losses' sum is divided.
 
-        They are its label, that label's weight in its loss, and the weight that smoothing gives
-        each class. Both weights are zero for an ignored token. Nothing here waits for a GPU.
+        The columns are the label, its weight in the loss, and the weight that smoothing gives each
+        class. Both weights are zero for an ignored token. Nothing here synchronises a GPU.
         """
         labels = self.labels.flatten()
-        counts = labels != self.ignore_index
-        labels = labels.where(counts, 0)
+        is_counted = labels != self.ignore_index
+        labels = labels.where(is_counted, 0)
         if labels.is_cpu and (wrong := labels[(labels < 0) | (labels >= classes)]).numel():
             raise IndexError(f"Target {wrong[0]} is out of bounds.")
         weight = labels.new_ones(classes) if self.weight is None else self.weight
-        # On a GPU, this is what stops at a label that is no class.
-        own = weight.index_select(0, labels).float().where(counts, 0)
+        # On a GPU, index_select is what catches an out-of-range label.
+        label_weight = weight.index_select(0, labels).float().where(is_counted, 0)
         smoothing = float(self.label_smoothing)
-        columns = labels.float(), own * (1 - smoothing), counts.float() * (smoothing / classes)
-        return torch.stack(columns, 1), own.sum() if self.reduction == "mean" else own.new_ones(())
+        columns = (
+            labels.float(),
+            label_weight * (1 - smoothing),
+            is_counted.float() * (smoothing / classes),
+        )
+        return torch.stack(
+            columns, 1
+        ), label_weight.sum() if self.reduction == "mean" else label_weight.new_ones(())
