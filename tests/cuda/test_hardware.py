@@ -69,6 +69,19 @@ def test_a_graph_replays_with_a_fresh_mask(inputs):
         assert not torch.equal(first, second)
 
 
+@pytest.mark.skipif(not hasattr(torch.Generator, "philox_state"), reason="This torch is too old.")
+def test_dropout_is_one_launch_and_follows_the_seed(inputs):
+    torch.manual_seed(1)
+    first = nonlin.dropout(inputs[0])
+    assert not torch.equal(nonlin.dropout(inputs[0]), first)
+    torch.manual_seed(1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        again = nonlin.dropout(inputs[0])
+        torch.cuda.synchronize()
+    assert sum(each.device_type.name == "CUDA" for each in profile.events()) == 1
+    assert torch.equal(again, first)
+
+
 def test_a_graph_outlives_its_formula():
     function, graph = nonlin.activation(lambda x: x * 1.25), torch.cuda.CUDAGraph()
     x = torch.ones(64, device="cuda")

@@ -3,6 +3,8 @@
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
+from nonlin.ops import noise
+
 _TOLERANCES = {torch.float64: 1e-11, torch.float32: 4e-6, torch.bfloat16: 8e-3, torch.float16: 1e-3}
 
 
@@ -35,7 +37,11 @@ def saved_bytes(run):
     storages = {}
 
     def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        storage = tensor.untyped_storage()
+        # On a GPU, dropout's seeds are views of a constant that all calls share.
+        is_seed = any(storage is table.untyped_storage() for table in noise._SEED_TABLES.values())
+        held = tensor if is_seed else storage
+        storages[held.data_ptr()] = tensor.nbytes if is_seed else storage.nbytes()
         return tensor
 
     with saved_tensors_hooks(note, lambda tensor: tensor):

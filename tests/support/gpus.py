@@ -47,7 +47,28 @@ def forget_plans():
 
 
 def _seeds_as_on_a_gpu(beside):
-    return torch.rand(2, dtype=torch.float32, device=beside.device).unbind()
+    return _draw_gpu_seeds(beside.device)  # noqa: F821 It runs with the globals of `noise`.
+
+
+class _Generator:
+    """A GPU's generator. Its state is the CPU's, which `manual_seed` and checkpoints restore."""
+
+    def philox_state(self, increment):
+        return torch.randint(2**62, (3, 1), device="cpu").unbind()
+
+
+class _Stream:
+    def is_capturing(self):
+        return False
+
+
+def generator_and_stream(generator, stream):
+    """What dropout finds when it asks for its GPU's generator and current stream."""
+    return mock.patch.multiple(
+        noise,
+        cuda=SimpleNamespace(default_generators={None: generator}),
+        accelerator=SimpleNamespace(current_stream=lambda _: stream),
+    )
 
 
 @contextmanager
@@ -55,6 +76,7 @@ def _through_triton(*patches):
     backends = [mock.patch.object(m, "backend_for", lambda _: cuda) for m in (launcher, outputs)]
     always_a_kernel = mock.patch.object(kinds, "_FRESH_ELEMENTS", 0)  # As for a GPU's tensors.
     with ExitStack() as stack:
+        stack.enter_context(generator_and_stream(_Generator(), _Stream()))
         for patch in (*backends, always_a_kernel, *patches):
             stack.enter_context(patch)
         # By its code, since several modules have imported the function itself.

@@ -1,11 +1,13 @@
 """Formulas that draw a random number for each element, seeded from torch's generator."""
 
+import hashlib
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, accelerator, cuda
 
 from nonlin.formula import Formula
 from nonlin.formula.formula import X
@@ -21,11 +23,39 @@ _DRAWN = Node("parameter", value="noise")
 _OFFSETS = (Node("input", value="row offset"), Node("input", value="column offset"))
 _NOISE_ALONE = Formula([X, *SEEDS], [NOISE])
 
+# Constant tensors of distinct numbers. Each stream fills its own, so none is read too early.
+_SEED_TABLES: dict[torch.Stream, Tensor] = {}
+
 
 def draw_seeds(beside: Tensor) -> Sequence[Any]:
-    """Values for SEEDS. On a GPU they stay there, so a CUDA graph draws anew at each replay."""
-    seeds = torch.rand(2, dtype=torch.float32, device=beside.device)
-    return seeds.tolist() if beside.is_cpu else seeds.unbind()
+    """Values for SEEDS: floats on the CPU, and tensors on the GPU that `beside` is on."""
+    if beside.is_cpu:
+        return torch.rand(2, dtype=torch.float32, device=beside.device).tolist()
+    return _draw_gpu_seeds(beside.device)
+
+
+def _draw_gpu_seeds(device: torch.device) -> Sequence[Tensor]:
+    """Two elements of a constant table, which the generator's state selects without a launch.
+
+    A CUDA graph needs new seeds at each replay, so during capture a launch draws them. The table
+    lets both cases use one kernel. With float seeds, capture would have to load another kernel
+    than the warm-up did, and CUDA may refuse that.
+    """
+    generator = cuda.default_generators[device.index]
+    stream = accelerator.current_stream(device.index)
+    # Older torch has only `set_offset`, which is not atomic and makes cuDNN reseed its RNNs.
+    if not hasattr(generator, "philox_state") or stream.is_capturing():
+        return torch.rand(2, dtype=torch.float32, device=device).unbind()
+    if (table := _SEED_TABLES.get(stream)) is None:
+        with torch.inference_mode(False):
+            table = _SEED_TABLES[stream] = torch.arange(
+                4 * 2**16, dtype=torch.float32, device=device
+            )
+    seed, offset, _ = generator.philox_state(4)
+    state = struct.pack("<qq", seed.item(), offset.item())
+    first, second = struct.unpack("<HH", hashlib.blake2b(state, digest_size=4).digest())
+    # Triton specialises on alignment. As after `unbind`, only the first is aligned to 16 bytes.
+    return table[4 * first], table[4 * second + 1]
 
 
 def dropped(formula: Formula) -> Formula:
