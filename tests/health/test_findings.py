@@ -253,7 +253,7 @@ def test_a_new_batch_norm_in_evaluation_mode():
         (
             lambda: around(lambda m, h: m.plain[0](h), plain=[nn.Linear(16, 16)]),
             "(the model)",
-            "none of",
+            "not one of the model's parameters",
         ),
         (
             lambda: around(lambda m, h: nonlin.get("x / norm(x, dim=-1, keepdim=True)")(h)),
@@ -350,7 +350,7 @@ def test_a_loss_that_is_made_anew_from_its_number():
 def test_a_shared_activation_is_not_taken_away_whole():
     layers = {"first": nn.Linear(16, 16), "last": nn.Linear(16, 4), "act": nn.ReLU()}
     (finding,) = alarms(module_of(lambda m, x: m.act(m.last(m.act(m.first(x)))), **layers))
-    assert finding.remedy.startswith("# Leave out the last relu")
+    assert finding.remedy.startswith("# Remove the last relu")
 
 
 @pytest.mark.parametrize(

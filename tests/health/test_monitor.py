@@ -152,7 +152,7 @@ def test_early_steps_are_checked_more_often_and_the_page_plots_them():
     report = monitor.report()
     assert report.step == report.to_dict()["step"] == 40 and "step 40" in str(report)
     assert [step for step, _ in report.history["dead"]["1"]] == sorted(steps)
-    assert "Figures over time" in report.to_html()
+    assert "Statistics over time" in report.to_html()
 
 
 @pytest.mark.parametrize("steps", [12, 18])

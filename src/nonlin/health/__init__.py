@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from nonlin.health.monitoring import HealthWarning, Monitor, monitor
     from nonlin.health.report import Diagnosis
 
-# What looks into models is loaded at first use.
-_HOMES = {
+# These import nonlin.models, so they are loaded at first use.
+_LAZY_MODULES = {
     "diagnose": "diagnosis",
     "init_": "initialisation",
     "Diagnosis": "report",
@@ -23,9 +23,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'nonlin.health' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"nonlin.health.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"nonlin.health.{_LAZY_MODULES[name]}"), name)
 
 
 __all__ = [

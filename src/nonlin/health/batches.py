@@ -1,4 +1,4 @@
-"""From what a data loader yields to the arguments of a model and of a loss."""
+"""Turning a data loader's batches into the arguments of a model and of a loss."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +16,10 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without data parallelism, which expects a real backward pass, or compilation."""
+    """The model without its torch.compile and data-parallel wrappers.
+
+    Data parallelism expects a real backward pass, which a diagnosis does not run.
+    """
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
@@ -27,14 +30,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def each_batch(batches: object) -> Iterator[Any]:
-    """A lone tensor, a dict, or a tuple such as (x, y), is one batch."""
+    """Iterate over batches. A single tensor, dict or tuple such as (x, y) is one batch."""
     if isinstance(batches, Tensor | np.ndarray | Mapping | Inputs):
         return iter([batches])
     if isinstance(batches, torch.utils.data.Dataset) and not isinstance(batches, Iterable):
         raise TypeError("A Dataset yields samples, not batches. Wrap it in a DataLoader.")
     if isinstance(batches, str | bytes) or not isinstance(batches, Iterable):
         raise TypeError(
-            f"batches is an iterable of tensors, tuples or dicts, not {type(batches).__name__}."
+            f"batches must be an iterable of tensors, tuples or dicts, "
+            f"not {type(batches).__name__}."
         )
     is_tuple = isinstance(batches, tuple) and all(isinstance(each, Tensor) for each in batches)
     if is_tuple and len({(each.ndim, each.dtype, each.shape[-1:]) for each in batches}) > 1:
@@ -47,18 +51,18 @@ def split(batch: object, model: nn.Module, loss: Any = None) -> tuple[Inputs, tu
     weight = next(model.parameters(), None)
     device = None if weight is None else weight.device
 
-    def placed(value: Any) -> Any:
+    def to_device(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             value = torch.tensor(value)
             is_real = value.is_floating_point() and weight is not None
             value = value.to(weight.dtype) if is_real else value  # type: ignore[union-attr]
-        # A model may differentiate by its input, or write into it.
+        # A model may take gradients with respect to its input, or modify it in place.
         needs_grad = value.requires_grad and not value.is_inference()
         copy = value.detach().to(device, copy=True)
         return copy.requires_grad_().clone() if needs_grad else copy
 
     def copied(values: Any) -> Any:
-        return tree_map_only((Tensor, np.ndarray), placed, values)
+        return tree_map_only((Tensor, np.ndarray), to_device, values)
 
     parameters = list(signature_of(model.forward).parameters.values())
     if isinstance(batch, Inputs):
@@ -78,12 +82,13 @@ def split(batch: object, model: nn.Module, loss: Any = None) -> tuple[Inputs, tu
 
 
 def apply_loss(loss: Callable[..., Any], output: Any, targets: tuple[Any, ...]) -> Tensor:
+    """The mean of the user's loss, which gets the targets only if it accepts them."""
     try:
         signature_of(getattr(loss, "forward", loss)).bind(output, *targets)
     except TypeError:
-        targets = ()  # It takes the output alone.
+        targets = ()  # The loss takes only the output.
     except ValueError:
-        pass  # It has no signature.
+        pass  # The loss has no signature.
     value = loss(output, *targets)
     if not isinstance(value, Tensor):
         raise TypeError(f"loss must return a tensor, but it returned {type(value).__name__}.")
@@ -94,12 +99,12 @@ def _from_dict(batch: dict[str, Any], parameters: list[inspect.Parameter]) -> In
     if any(each.kind is each.VAR_KEYWORD for each in parameters):
         return Inputs(kwargs=batch)
     known = {each.name: batch[each.name] for each in parameters if each.name in batch}
-    # If it names none of the keys, the model takes the dict itself.
+    # If `forward` names none of the keys, it takes the dict itself.
     return Inputs(kwargs=known) if known else Inputs((batch,))
 
 
 def _count_inputs(items: tuple[Any, ...], parameters: list[inspect.Parameter]) -> int:
-    """Items go to the parameters that need one, and to masks. The rest are targets."""
+    """How many items go to `forward`: its required arguments and masks. The rest are targets."""
     count = 1
     for item, each in zip(items[1:], parameters[1:], strict=False):
         is_mask = "mask" in each.name and getattr(item, "ndim", 0) >= 2 and _is_binary(item)
@@ -110,10 +115,10 @@ def _count_inputs(items: tuple[Any, ...], parameters: list[inspect.Parameter]) -
 
 
 def _count_targets(loss: Any) -> int:
-    """What the loss needs beside the output, and at least one."""
+    """How many arguments the loss requires after the output, but at least one."""
     try:
         parameters = signature_of(getattr(loss, "forward", loss)).parameters.values()
-    except ValueError:  # It has no signature.
+    except ValueError:  # The loss has no signature.
         return 1
     return max(1, sum(e.kind in _POSITIONAL and e.default is e.empty for e in parameters) - 1)
 

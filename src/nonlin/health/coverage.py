@@ -1,4 +1,4 @@
-"""The parts of a model of which a diagnosis can say nothing."""
+"""Finding the parts of a model that a diagnosis could not check."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from nonlin.health.record import Record
 
 
 def unseen_parts(model: nn.Module, record: Record) -> dict[str, str]:
-    """For each part's name, why it was not looked into."""
+    """The name of each unchecked part, with the reason."""
     if not record.passes:
         return {}
     steps = [path.split(".") for path in record.ran]

@@ -1,4 +1,4 @@
-"""Batches for a model named on the command line: from a file, or from what is bundled."""
+"""Batches for `nonlin diagnose`: from the user's file, or from bundled data."""
 
 import zipfile
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _TARGETS = ("y", "target", "targets", "label", "labels")
 
 
 def bundled(workload: Workload, sizes: Sizes, count: int) -> tuple[list[Inputs], str]:
-    """The best stand-in for real data, and in words what it is."""
+    """The best substitute for real data, and a note for the report that describes it."""
     given = workload.inputs.kwargs
     if "input_ids" in given and (tokenizer := _tokenizer(workload)) is not None:
         english = resources.files(__package__).joinpath("english.txt").read_text(encoding="utf-8")
@@ -30,27 +30,25 @@ def bundled(workload: Workload, sizes: Sizes, count: int) -> tuple[list[Inputs],
     if hasattr(workload.model, "config") and list(given) == ["pixel_values"]:
         noise, generator = given["pixel_values"], torch.Generator().manual_seed(0)
         if noise.ndim == 4:
-            images = [_picture_like(noise, generator) for _ in range(count)]
+            images = [_synthetic_images(noise, generator) for _ in range(count)]
             note = "The data is synthetic pictures. Give your own with --data."
             return [Inputs(kwargs={"pixel_values": each}) for each in images], note
-    return [workload.inputs], "The data is the factory's, or random. Give your own with --data."
+    return [workload.inputs], "The data is random, or from the factory. Give yours with --data."
 
 
 def from_text(workload: Workload, text: str, sizes: Sizes, count: int) -> list[Inputs]:
-    """Through the model's tokenizer or, for a model without one, as bytes."""
+    """Batches of token IDs from the model's tokenizer or, if it has none, of UTF-8 bytes."""
     text = text.strip()[: _CHARACTERS_IN_A_TOKEN * sizes.tokens * sizes.batch * count]
     if not text:
         raise ValueError("the text is empty")
     if "input_ids" in workload.inputs.kwargs:
         if (tokenizer := _tokenizer(workload)) is None:
-            raise ValueError(
-                f"{workload.name} has no tokenizer: give its token numbers with --data"
-            )
+            raise ValueError(f"{workload.name} has no tokenizer: give its token IDs with --data")
         return _tokenised(workload, tokenizer, text, sizes, count)
-    table = next(
+    embedding = next(
         (each for each in workload.model.modules() if isinstance(each, nn.Embedding)), None
     )
-    if table is None or table.num_embeddings < 256:
+    if embedding is None or embedding.num_embeddings < 256:
         raise ValueError(f"{workload.name} does not read text: give its inputs with --data")
     tokens = torch.tensor(list(text.encode()))
     rows = tokens.unfold(0, min(sizes.tokens, len(tokens)), sizes.tokens)
@@ -58,7 +56,7 @@ def from_text(workload: Workload, text: str, sizes: Sizes, count: int) -> list[I
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """A .npy, .npz or .safetensors file. Nothing is unpickled."""
+    """Read a .npy, .npz or .safetensors file. Nothing is unpickled."""
     with blaming_the_model(f"cannot read {path}"):
         if path.suffix.lower() == ".safetensors":
             from safetensors.torch import load_file
@@ -77,28 +75,29 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def from_tensors(workload: Workload, tensors: dict[str, Tensor], batch: int) -> Iterator[Any]:
-    """Cut along the first dimension. A lone tensor is the model's first argument."""
+    """Batches, split along the first dimension. A single tensor is the model's first argument."""
     tensors = {name: each for name, each in tensors.items() if name not in _TARGETS} or tensors
     lengths = {len(each) if each.ndim else 0 for each in tensors.values()}
     if len(lengths) != 1 or 0 in lengths:
         shapes = ", ".join(f"{name} is {tuple(each.shape)}" for name, each in tensors.items())
         raise ValueError(
-            f"the data needs equally many samples, and at least one: {shapes or 'it is empty'}"
+            f"all arrays need the same number of samples, and at least one: "
+            f"{shapes or 'the file is empty'}"
         )
-    has_table = any(isinstance(each, nn.Embedding) for each in workload.model.modules())
+    has_embedding = any(isinstance(each, nn.Embedding) for each in workload.model.modules())
 
-    def typed(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point() or (len(tensors) == 1 and not has_table):
+    def cast(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point() or (len(tensors) == 1 and not has_embedding):
             return tensor.to(workload.dtype)
         return tensor if tensor.dtype == torch.bool else tensor.long()
 
     for parts in zip(*[each.split(batch) for each in tensors.values()], strict=True):
-        named = dict(zip(tensors, map(typed, parts), strict=True))
+        named = dict(zip(tensors, map(cast, parts), strict=True))
         if "input_ids" in workload.inputs.kwargs:
-            named = {"input_ids": typed(parts[0])} if len(parts) == 1 else named
+            named = {"input_ids": cast(parts[0])} if len(parts) == 1 else named
             yield _for_language_model(workload, named)
         else:
-            yield named if len(parts) > 1 else typed(parts[0])
+            yield named if len(parts) > 1 else cast(parts[0])
 
 
 def _tokenizer(workload: Workload) -> Any:
@@ -112,7 +111,7 @@ def _tokenizer(workload: Workload) -> Any:
         )
     except (OSError, ValueError, TypeError, ImportError):
         return None
-    # Where the files are missing, one is made that knows only its special tokens.
+    # Without the files, transformers makes a tokenizer that has only special tokens.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
@@ -132,7 +131,7 @@ def _tokenised(
 
 
 def _for_language_model(workload: Workload, named: dict[str, Tensor]) -> Inputs:
-    """With the other arguments that it needs. A decoder is given the encoder's text to repeat."""
+    """Add the model's other arguments. A decoder gets the encoder's tokens, shifted right."""
     usual = workload.inputs.kwargs
     if "decoder_input_ids" in usual and "decoder_input_ids" not in named and "input_ids" in named:
         start = getattr(workload.model.config, "decoder_start_token_id", None) or 0
@@ -143,8 +142,8 @@ def _for_language_model(workload: Workload, named: dict[str, Tensor]) -> Inputs:
     return replace(workload.inputs, kwargs=usual | named)
 
 
-def _picture_like(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Overlapping discs of every size, which have a photograph's edges and spectrum.
+def _synthetic_images(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Images of overlapping discs of all sizes, which have a photograph's edges and spectrum.
 
     On white noise many of a trained network's units never fire.
     """

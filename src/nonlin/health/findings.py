@@ -1,9 +1,9 @@
-"""A finding, and the thresholds that decide on one."""
+"""A finding, and the thresholds that trigger one."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 from nonlin.formula.errors import suggestion
 
@@ -25,6 +25,8 @@ type Kind = Literal[
 ]
 type Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+# Layer names for the root module, whose path is empty, and for the loss function.
+MODEL, LOSS = "(the model)", "(the loss)"
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,20 @@ class Finding:
     kind: Kind
     layer: str
     severity: Severity
-    # The figure that crossed its threshold, and a sentence that gives it.
+    # The measurement that crossed its threshold, and a sentence that states it.
     value: float
     evidence: str
-    # A line of Python, in which `model` is the model and `x` its input, or a comment on its code.
+    # A line of Python, where `model` is the model and `x` its input, or a comment that says what to
+    # change in the model's code.
     remedy: str
-    # Under `monitor`, the first checked step that showed it coming.
+    # With `monitor`, the first checked step at which the problem showed.
     step: int | None = None
+    # What the remedy does, for the rules that adapt it to a trained model. Not in reports.
+    erases_weights: bool = field(default=False, repr=False, compare=False)
+    lowers_lr: bool = field(default=False, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
 
     def __str__(self) -> str:
         since = "" if self.step is None else f" since step {self.step}"
@@ -47,23 +56,23 @@ class Finding:
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Beyond these, a finding is a warning."""
+    """The limits beyond which `diagnose` and `monitor` give a warning."""
 
-    # The gradient at the first activation over that at the last.
+    # The gradient norm at the first activation, divided by that at the last.
     vanishing_gradient: float = 1e-3
     exploding_gradient: float = 1e3
-    # The growth of the signal from the first activation on.
+    # The factor by which the activations' input RMS may grow after the first one.
     exploding: float = 100.0
-    # The share of a layer's units, and of its inputs.
+    # Fractions of a layer's units, and of its inputs.
     dead_units: float = 0.5
     saturation: float = 0.7
-    # The spread across samples over the signal's size.
+    # The standard deviation of a layer's outputs across samples, divided by their RMS.
     collapse: float = 1e-3
-    # The size of the model's input. Below a tenth of the inverse it is too small.
+    # The RMS of the model's input. Below 0.1 / input_scale it is too small.
     input_scale: float = 20.0
-    # With fewer, a site is not judged.
+    # A layer with fewer samples is not checked.
     min_samples: int = 32
-    # A softmax's entropy over that of an even spread, and the share of experts that are not chosen.
+    # A softmax's entropy relative to uniform, and the fraction of experts that are never chosen.
     softmax_entropy: float = 0.1
     idle_experts: float = 0.5
 
@@ -73,7 +82,7 @@ class Thresholds:
                 raise ValueError(f"The threshold {name} must be 0 or more, but got {value!r}.")
         for name in ("dead_units", "saturation", "softmax_entropy", "idle_experts"):
             if (share := getattr(self, name)) > 1:
-                raise ValueError(f"The threshold {name} is a share from 0 to 1, but got {share}.")
+                raise ValueError(f"The threshold {name} must be from 0 to 1, but got {share}.")
 
     @classmethod
     def of(cls, given: "Thresholds | Mapping[str, float] | None") -> "Thresholds":

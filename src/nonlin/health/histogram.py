@@ -1,4 +1,4 @@
-"""Counts of numbers at every scale, in bins that are the first 13 bits of a float32."""
+"""Histograms that cover every scale: a value's bin is the first 13 bits of its float32."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _EDGES = np.concatenate([[-(2.0**128)], -_STARTS[:0:-1], _STARTS, [2.0**128]])
 
 
 def count(values: np.ndarray) -> np.ndarray:
-    """A bin is at most 6% of its value wide."""
+    """The count in each bin. A bin's width is at most 6% of its value."""
     return np.bincount(values.ravel().view(np.uint32) >> _SHIFT, minlength=BINS)
 
 

@@ -11,7 +11,7 @@ from nonlin.formula import Formula
 from nonlin.health.batches import each_batch, split, unwrapped
 from nonlin.health.curve import Curve
 from nonlin.health.gaussian import normal_means
-from nonlin.health.inline import Found
+from nonlin.health.inline import FoundActivation
 from nonlin.health.origins import Weights
 from nonlin.health.walker import Walker
 from nonlin.models.acceleration import require_module
@@ -19,49 +19,49 @@ from nonlin.models.naming import name_of
 from nonlin.workloads.inputs import Inputs, Sizes, make_inputs
 from nonlin.workloads.preserving import preserved
 
-_SIDES = (32, *range(1, 32), *range(33, 65), 84, 96, 100, 128, 224, 256)
+_IMAGE_SIZES = (32, *range(1, 32), *range(33, 65), 84, 96, 100, 128, 224, 256)
 _FIRST_LAYERS = (nn.Embedding, nn.Linear, nn.modules.conv._ConvNd)
 
 
 def init_(model: nn.Module, inputs: object = None) -> nn.Module:
-    """Draw new weights for the linear and convolutional layers, in place, and return the model.
+    """Reinitialise the linear and convolutional layers, in place, and return the model.
 
-    Each gets normal weights of deviation `gain / √fan_in` and no bias, where the gain is that of
-    the activation that follows it, or 1. Layers that end the N residual branches get 1 / √N.
-    Those before a sine get SIREN's weights.
-    Frozen weights, embeddings and what is tied to them stay as they are.
+    Each gets normal weights with standard deviation `gain / √fan_in`, and a zero bias. The gain is
+    that of the activation after the layer, or 1. With N residual branches, the last layer of each
+    has the gain 1 / √N. A layer before a sine is initialised as in SIREN. Frozen weights,
+    embeddings and weights tied to embeddings are not changed.
 
-    The model runs once, to show what follows what. `inputs` is a batch for that, and without one
-    its shape is guessed from the first layer.
+    The model runs once, to find the activation after each layer. `inputs` is a batch for that run.
+    Without it, the input shape is guessed from the first layer.
     """
     require_module(model, "init_")
     root = unwrapped(model)
     with torch.inference_mode(False), torch.enable_grad(), preserved(model):
-        pairing = _Pairing(model.eval())
-        with pairing.hooked(root):
+        finder = _ActivationFinder(model.eval())
+        with finder.hooked(root):
             if inputs is None:
-                _run_on_a_guess(pairing, root)
+                _run_on_a_guess(finder, root)
             else:
-                pairing.run(root, split(next(each_batch(inputs)), root)[0])
-    tables = nn.Embedding | nn.EmbeddingBag
-    done = {id(each.weight) for each in model.modules() if isinstance(each, tables)}
-    layers = [each for each in pairing.origins.layers if each.weight.requires_grad]
+                finder.run(root, split(next(each_batch(inputs)), root)[0])
+    embeddings = nn.Embedding | nn.EmbeddingBag
+    done = {id(each.weight) for each in model.modules() if isinstance(each, embeddings)}
+    layers = [each for each in finder.origins.layers if each.weight.requires_grad]
     if not layers:
         raise ValueError("init_ found no linear or convolutional layer with trainable weights.")
     branches = sum(each.ends_branch for each in layers)
-    # Worked out in full first, so that an activation without a gain leaves the model untouched.
-    first = pairing.origins.layers[0]
-    gains = {each: _gain(curve, each, each is first) for each, curve in pairing.following.items()}
+    # All gains are computed first, so that an error leaves the model unchanged.
+    first = finder.origins.layers[0]
+    gains = {each: _gain(curve, each, each is first) for each, curve in finder.following.items()}
     with torch.no_grad():
         for layer in layers:
             if id(layer.weight) not in done:
                 done.add(id(layer.weight))
                 gain = gains.get(layer, branches**-0.5 if layer.ends_branch else 1.0)
-                _draw(layer, gain, resets_scale=layer in gains)
+                _initialise(layer, gain, resets_scale=layer in gains)
     return model
 
 
-def _draw(layer: Weights, gain: float, resets_scale: bool) -> None:
+def _initialise(layer: Weights, gain: float, resets_scale: bool) -> None:
     layer.weight.normal_(0, gain / layer.fan_in**0.5)
     for tensors, value in ((layer.biases, 0), (layer.scales if resets_scale else [], 1)):
         for tensor in tensors:
@@ -69,7 +69,9 @@ def _draw(layer: Weights, gain: float, resets_scale: bool) -> None:
                 tensor.fill_(value)
 
 
-class _Pairing(Walker):
+class _ActivationFinder(Walker):
+    """Finds the activation that follows each layer."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.following: dict[Weights, Curve] = {}
@@ -80,17 +82,17 @@ class _Pairing(Walker):
         try:
             self.end(root, root(*inputs.args, **inputs.kwargs))
         finally:
-            self.abandon()
+            self.reset()
 
-    def visit(self, name: str, found: Found) -> None:
+    def on_activation(self, name: str, found: FoundActivation) -> None:
         if found.origin and found.origin.weights:
-            whole = Curve.of(found.whole)
-            curve = whole if whole.shape.frequency else Curve.of(found.call)
+            outer_call = Curve.of(found.outer_call)
+            curve = outer_call if outer_call.shape.frequency else Curve.of(found.call)
             self.following.setdefault(found.origin.weights, curve)
 
 
 def _gain(curve: Curve, layer: Weights, is_first: bool) -> float:
-    """A sine's is that of Sitzmann et al. (2020), whose first layer sets the frequencies."""
+    """A sine gets the gain of Sitzmann et al. (2020), whose first layer sets the frequencies."""
     if frequency := curve.shape.frequency:
         return (3 * layer.fan_in) ** -0.5 if is_first and frequency > 1.5 else 2**0.5 / frequency
     return _gain_of_formula(curve.formula, tuple(map(float, curve.parameters)))
@@ -107,11 +109,11 @@ def _gain_of_formula(formula: Formula, values: tuple[float, ...]) -> float:
     return float(mean_square**-0.5)
 
 
-def _run_on_a_guess(pairing: _Pairing, root: nn.Module) -> None:
+def _run_on_a_guess(finder: _ActivationFinder, root: nn.Module) -> None:
     for guess in _guesses(root):
-        # The model may refuse a wrong shape in any way.
+        # A wrong shape can raise any exception.
         with suppress(Exception):
-            return pairing.run(root, split(guess, root)[0])
+            return finder.run(root, split(guess, root)[0])
     raise ValueError(
         f"init_ cannot tell what input {type(root).__name__} takes. "
         "Give it a batch, as in nonlin.init_(model, x)."
@@ -133,6 +135,6 @@ def _sample_shapes(first: nn.Module | None) -> Iterator[tuple[int, ...]]:
         yield (first.in_features,)
     elif isinstance(first, nn.modules.conv._ConvNd):
         rank = len(first.kernel_size)
-        for side in (each for each in _SIDES if each**rank <= 2**18):
+        for side in (each for each in _IMAGE_SIZES if each**rank <= 2**18):
             yield first.in_channels, *[side] * rank
             yield (first.in_channels * side**rank,)

@@ -1,4 +1,4 @@
-"""What a report says of one activation site, worked out from its totals."""
+"""The statistics that a report gives for one activation site."""
 
 import math
 from dataclasses import dataclass, field, fields
@@ -12,12 +12,13 @@ from nonlin.health.site import Site
 from nonlin.models.naming import name_of
 
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
-# Sokar et al. (2023): a unit whose mean output is at most this share of its layer's.
+# Sokar et al. (2023): a unit is dormant if its mean |output| is at most this share of its layer's.
 _DORMANT = 0.025
-# Below this share of the peak slope a unit gets no gradient. A leaky ReLU has twice as much.
+# Below this share of the largest derivative, a unit gets no gradient. Leaky ReLU has 0.01.
 _FLAT = 0.005
-# Where so many units are silent, on so many samples, and no more wake, they are not merely rare.
-_MOST, _PLENTY = 0.6, 256
+# Silent units are not merely rare if they are over this share of the layer, on at least this many
+# samples, and the share has stopped falling.
+_SETTLED_SHARE, _SETTLED_SAMPLES = 0.6, 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Layer:
     dormant: float
     saturation: float | None
     output_rms: float
-    # How much the outputs differ from one sample to the next, over their size.
+    # The standard deviation of the outputs across samples, divided by their RMS.
     spread: float | None
     gradient_norm: float | None
     site: Site = field(repr=False, compare=False)
@@ -59,20 +60,23 @@ class Layer:
 
 @np.errstate(all="ignore")
 def summarise(site: Site, min_samples: int) -> Layer:
-    site.fold()
+    site.flush()
     sums, curve = site.sums, site.curve
     values = sums["rows"] * site.units
     means, squares = sums["x"] / sums["rows"], sums["x²"] / sums["rows"]
-    silent = ~_fires(curve, site.peak) & (sums["firing"] == 0)
+    silent = ~_fires(curve, site.max_input) & (sums["firing"] == 0)
     earlier_samples, silent_earlier = _earlier_silence(site)
     share = float(silent.mean())
     is_settled = (
-        has_levelled_off(share, silent_earlier) and sums["worth"] >= _PLENTY and share > _MOST
+        has_levelled_off(share, silent_earlier)
+        and sums["effective samples"] >= _SETTLED_SAMPLES
+        and share > _SETTLED_SHARE
     )
-    # Rare units fire sooner or later. A dead one is a whole deviation short even at its largest.
-    reach = site.peak + (0 if is_settled else np.sqrt(np.maximum(squares - means**2, 0)))
-    is_flat = np.abs(curve.slope(reach)) <= _FLAT * curve.shape.peak_slope
-    dead = silent & ~_fires(curve, reach) & is_flat
+    # Rare units fire eventually. A dead unit would stay off even one standard deviation above its
+    # largest input.
+    upper_input = site.max_input + (0 if is_settled else np.sqrt(np.maximum(squares - means**2, 0)))
+    is_flat = np.abs(curve.derivative(upper_input)) <= _FLAT * curve.shape.max_derivative
+    dead = silent & ~_fires(curve, upper_input) & is_flat
     output_rms = math.sqrt(sums["y²"] / values)
     spread = None
     if sums["degrees of freedom"]:
@@ -84,7 +88,7 @@ def summarise(site: Site, min_samples: int) -> Layer:
         activation=name_of(site.formula),
         units=site.units,
         samples=sums["samples"],
-        enough_data=sums["worth"] >= min_samples,
+        enough_data=sums["effective samples"] >= min_samples,
         input_mean=float(means.mean()),
         input_std=float(np.sqrt(np.maximum(squares.mean() - means.mean() ** 2, 0))),
         input_quantiles=histogram.quantiles(sums["histogram"], list(QUANTILES)),
@@ -109,13 +113,13 @@ def has_levelled_off(silent: float, earlier: float | None) -> bool:
 
 
 def _earlier_silence(site: Site) -> tuple[int, float] | tuple[None, None]:
-    """A count of at most half the samples, and the share that was silent on those."""
-    for count, peak in reversed(site.earlier_peaks):
+    """An earlier sample count, at most half the total, and the silent share at that time."""
+    for count, max_input in reversed(site.earlier_maxima):
         if 2 * count <= site.sums["samples"]:
-            return count, float(1 - _fires(site.curve, peak).mean())
+            return count, float(1 - _fires(site.curve, max_input).mean())
     return None, None
 
 
 def _fires(curve: Curve, x: np.ndarray) -> np.ndarray:
-    # Negated, since NaN is no sign of silence.
+    # Negated, so that NaN does not count as silent.
     return ~(curve(x.astype(float)) <= curve.shape.rest)

@@ -1,7 +1,8 @@
-"""Where each tensor of a forward pass came from, as far back as the last layer or activation."""
+"""Tracking which layer or activation each tensor of a forward pass came from."""
 
 import weakref
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,36 +15,46 @@ _REORDERING = frozenset({"permute", "transpose", "movedim", "swapaxes", "einsum"
 _SUMS, _PRODUCTS = frozenset({"add", "iadd", "radd"}), frozenset({"mul", "imul", "rmul"})
 
 
+class Role(StrEnum):
+    """What surrounds an activation site."""
+
+    GATE = auto()  # Its output multiplies other data.
+    NORMALISED = auto()  # A norm comes before it.
+    HIDDEN = auto()  # A layer with weights comes after it.
+    RECURRENT = auto()  # It is inside a recurrent layer.
+    UNUSED = auto()  # No call has consumed its output.
+
+
 @dataclass(eq=False)
 class Weights:
-    """The parameters between one activation and the next that set the size of its input."""
+    """The parameters between two activations, which set the scale of the second one's input."""
 
     weight: Parameter
     fan_in: float
     biases: list[Tensor]
     # A norm's scale.
     scales: list[Tensor] = field(default_factory=list)
-    # Whether the output is added to a path that goes around the layer.
+    # Whether the output is added to a skip connection.
     ends_branch: bool = False
 
 
 class Origin(NamedTuple):
-    # Where the units are: 1, -1, or None if that is not known.
+    # The feature or channel dimension, or None if it is not known.
     dim: int | None = None
     units: int = 0
     weights: Weights | None = None
     is_normalised: bool = False
-    # Whether nothing but a change of scale has come after the layer.
+    # Whether only shifts, scaling, views and norms have followed the layer.
     is_direct: bool = False
     # The roles of the activation site whose output this is.
-    roles: set[str] | None = None
+    roles: set[Role] | None = None
 
     @property
     def is_layer(self) -> bool:
         return self.is_direct and self.weights is not None
 
     def unit_dim(self, x: Tensor) -> int:
-        """Failing a layer to go by, four dimensions or more are taken for an image."""
+        """The dimension of units. If unknown, 4 or more dimensions are taken as an image."""
         return (self.dim or (1 if x.ndim >= 4 else -1)) % x.ndim
 
 
@@ -59,13 +70,13 @@ class Origins:
         entry = self._known.get(id(value))
         return entry[1] if entry is not None and entry[0]() is value else None
 
-    def bend(self, result: Tensor, origin: Origin | None) -> None:
-        """The result is a nonlinear pointwise function of a tensor with this origin."""
+    def note_nonlinear(self, result: Tensor, origin: Origin | None) -> None:
+        """Record that `result` is a nonlinear pointwise function of a tensor with this origin."""
         if origin is not None:
             self[result] = Origin(origin.dim, origin.units)
 
     def note(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        """Follow one of torch's operations."""
+        """Record the origin of the result of a torch function."""
         if not result.ndim or result.is_nested:
             return
         if name in _LINEAR or name in _CONVOLUTIONS:
@@ -75,12 +86,12 @@ class Origins:
         if name in _NORMS:
             self[result] = _after_norm(_NORMS[name], sources, kwargs, result)
         elif len(sources) == 2 and (name in _SUMS or name in _PRODUCTS):
-            self[result] = _carried(self._joined(name, sources), name, result)
+            self[result] = _propagated(self._joined(name, sources), name, result)
         elif sources:
             origin = sources[0]
             if origin.is_direct and origin.weights and name in _SUMS:
                 origin.weights.biases += [arg for arg in args if isinstance(arg, Parameter)]
-            self[result] = _carried(origin, name, result)
+            self[result] = _propagated(origin, name, result)
 
     def _layer(self, name: str, values: list[Any], result: Tensor) -> Origin:
         dim = -1 if name in _LINEAR else 1
@@ -102,7 +113,7 @@ class Origins:
         if name in _PRODUCTS:
             for each in sources:
                 if each.roles is not None:
-                    each.roles.add("gate")
+                    each.roles.add(Role.GATE)
         elif self.layers and any(each.weights is self.layers[-1] for each in sources):
             self.layers[-1].ends_branch = True
         known = next((each for each in sources if each.dim), sources[0])
@@ -119,7 +130,8 @@ def _after_norm(dim: int, sources: list[Origin], kwargs: dict[str, Any], result:
     return Origin(dim, result.shape[dim], weights, is_normalised=True, is_direct=True)
 
 
-def _carried(origin: Origin, name: str, result: Tensor) -> Origin:
+def _propagated(origin: Origin, name: str, result: Tensor) -> Origin:
+    """The origin of a call's result, given that of its input."""
     dim = origin.dim
     if dim is None or name in _REORDERING or not -result.ndim <= dim < result.ndim:
         return origin._replace(dim=None, is_direct=False)

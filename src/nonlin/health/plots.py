@@ -1,4 +1,4 @@
-"""The gradient's size by depth, and each layer's inputs over its activation's curve."""
+"""Plots of a diagnosis: gradient norms by depth, input histograms, and history."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,34 +12,34 @@ from nonlin.health import histogram
 from nonlin.health.findings import Finding
 from nonlin.health.layer import Layer
 
-_ACROSS, _MOST_PANELS = 4, 64
+_COLUMNS, _MAX_PANELS = 4, 64
 _BLUE, _RED, _INK = "#3b78b5", "#c8452f", "#222222"
 
-# For each figure and each layer, the steps with their values.
+# The (step, value) points of each statistic and layer.
 type History = Mapping[str, Mapping[str, Sequence[tuple[int, float]]]]
 
 
 def over_time(history: History, findings: Sequence[Finding]) -> list[Figure]:
     if not any(len(points) > 1 for layers in history.values() for points in layers.values()):
         return []
-    flagged = {finding.layer for finding in findings if finding.severity != "info"}
+    flagged = _flagged(findings)
     caption = "A line for each layer, darker with depth. Red marks a finding."
     size = (10, 2 * math.ceil(len(history) / 3))
-    return [Figure("Figures over time", partial(_draw_history, history, flagged), caption, size)]
+    return [Figure("Statistics over time", partial(_draw_history, history, flagged), caption, size)]
 
 
 def figures(layers: Sequence[Layer], findings: Sequence[Finding]) -> list[Figure]:
-    flagged = {finding.layer for finding in findings if finding.severity != "info"}
+    flagged = _flagged(findings)
     made = []
     if any(layer.gradient_norm for layer in layers):
         caption = "The norm of the gradient at each activation's output. Red marks a finding."
         draw = partial(_draw_gradients, layers, flagged)
         made.append(Figure("Gradient size by depth", draw, caption, (10, 3)))
     if drawn := _chosen(layers, flagged):
-        caption = "The shaded area is where the inputs fall. The line is the activation."
+        caption = "The shaded area is the histogram of the inputs. The line is the activation."
         if len(drawn) < len(layers):
             caption += f" Shown are {len(drawn)} of {len(layers)} layers."
-        size = (10, 1.7 * math.ceil(len(drawn) / _ACROSS))
+        size = (10, 1.7 * math.ceil(len(drawn) / _COLUMNS))
         draw = partial(_draw_inputs, drawn, flagged)
         made.append(Figure("Inputs over each activation", draw, caption, size))
     return made
@@ -49,13 +49,17 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"…{text[1 - length :]}"
 
 
+def _flagged(findings: Sequence[Finding]) -> set[str]:
+    return {finding.layer for finding in findings if finding.severity != "info"}
+
+
 def _chosen(layers: Sequence[Layer], flagged: set[str]) -> list[Layer]:
-    """All of them or, of very many, the first with findings and an even spread of the rest."""
+    """The layers to plot. Of very many: the first with findings, and evenly spaced others."""
     finite = [layer for layer in layers if math.isfinite(layer.input_rms)]
-    if len(finite) <= _MOST_PANELS:
+    if len(finite) <= _MAX_PANELS:
         return finite
     marked = [index for index, layer in enumerate(finite) if layer.name in flagged][:16]
-    spread = np.linspace(0, len(finite) - 1, _MOST_PANELS - len(marked)).round().astype(int)
+    spread = np.linspace(0, len(finite) - 1, _MAX_PANELS - len(marked)).round().astype(int)
     return [finite[index] for index in sorted({*marked, *spread})]
 
 
@@ -86,7 +90,7 @@ def _draw_gradients(layers: Sequence[Layer], flagged: set[str], figure: Any) -> 
     colours = [_RED if layer.name in flagged else _BLUE for layer in layers]
     axes.scatter(depths, powers, c=colours, s=18, zorder=3)
     axes.set_ylim(math.floor(np.nanmin(powers) - 0.2), math.ceil(np.nanmax(powers) + 0.2))
-    axes.set(xlabel="activation, in running order", ylabel="gradient norm")
+    axes.set(xlabel="activation, in execution order", ylabel="gradient norm")
     axes.set_xlim(0.5, len(layers) + 0.5)
     axes.locator_params(integer=True, min_n_ticks=1)
     axes.yaxis.set_major_formatter("1e{x:.0f}")
@@ -94,12 +98,12 @@ def _draw_gradients(layers: Sequence[Layer], flagged: set[str], figure: Any) -> 
 
 
 def _draw_inputs(layers: Sequence[Layer], flagged: set[str], figure: Any) -> None:
-    rows = math.ceil(len(layers) / _ACROSS)
+    rows = math.ceil(len(layers) / _COLUMNS)
     # A layout engine would take longer than all the drawing.
     figure.set_layout_engine("none")
     margin = 0.17 / rows
     grid = figure.add_gridspec(
-        rows, _ACROSS, left=0.06, right=0.98, bottom=margin, top=1 - 1.4 * margin
+        rows, _COLUMNS, left=0.06, right=0.98, bottom=margin, top=1 - 1.4 * margin
     )
     grid.update(wspace=0.32, hspace=0.75)
     for place, layer in zip(grid, layers, strict=False):

@@ -1,18 +1,19 @@
-"""Whether a network has been trained, and has learned: then its weights are worth keeping."""
+"""Estimating whether a network has been trained and has learned, so that remedies can keep it."""
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nonlin.health.sampling import spread
+from nonlin.health.sampling import subsample
+from nonlin.health.totals import Totals
 from nonlin.ops.guard import version
 
-_SIDE, _MOST_MATRICES, _MANY_WRITES = 192, 6, 20
+_SIDE, _MAX_MATRICES, _MANY_WRITES = 192, 6, 20
 _ROWS = 1024
 # The largest singular value of random weights lies within a few percent of a known edge.
 _BEYOND_EDGE = 1.25
@@ -20,12 +21,12 @@ _BEYOND_EDGE = 1.25
 
 @torch.no_grad()
 def look_trained(weights: Iterable[Tensor]) -> bool:
-    """Whether they have often been written, or have directions that random ones would not."""
+    """Whether the weights have a high version counter, or a singular value too large for chance."""
     plain = [each for each in weights if type(each) is nn.Parameter and not each.is_meta]
     if any(not each.is_inference() and version(each) >= _MANY_WRITES for each in plain):
         return True
     matrices = (each.flatten(1) for each in plain if each.ndim > 1)
-    for matrix in itertools.islice((m for m in matrices if min(m.shape) >= 8), _MOST_MATRICES):
+    for matrix in itertools.islice((m for m in matrices if min(m.shape) >= 8), _MAX_MATRICES):
         part = matrix[:_SIDE, :_SIDE].real.cpu().double()
         part = part - part.mean()
         edge = float(part.std()) * sum(side**0.5 for side in part.shape)
@@ -34,53 +35,53 @@ def look_trained(weights: Iterable[Tensor]) -> bool:
     return False
 
 
-class Fit(NamedTuple):
-    """A batch's mean loss without any weights, and that of the best constant prediction."""
+class BatchLoss(NamedTuple):
+    """A batch's unweighted mean loss, and the loss of the best constant prediction."""
 
     loss: float
-    guess: float
+    constant: float
     # A classifier's loss if all its logits were equal.
-    even: float | None = None
+    uniform: float | None = None
 
 
-def fit_of(name: str, x: Tensor, target: Tensor, ignore_index: int) -> Fit | None:
-    """For the arguments of the loss that has this name in torch."""
+def batch_loss(name: str, x: Tensor, target: Tensor, ignore_index: int) -> BatchLoss | None:
+    """Compute the losses from the arguments of the torch loss function `name`."""
     if name in ("cross_entropy", "nll_loss"):
-        return _fit_of_classes(x, target, ignore_index) if x.ndim > 1 else None
+        return _classification_loss(x, target, ignore_index) if x.ndim > 1 else None
     if name == "kl_div" or x.shape != target.shape or not x.ndim or len(x) < 2 or x.is_complex():
         return None
     x, target = x.float(), target.float()
     if not name.startswith("binary"):
-        return Fit(float((x - target).square().mean()), float(target.var(0).mean()))
+        return BatchLoss(float((x - target).square().mean()), float(target.var(0).mean()))
     shares = target.mean(0)
-    guess = float((torch.special.entr(shares) + torch.special.entr(1 - shares)).mean())
+    constant = float((torch.special.entr(shares) + torch.special.entr(1 - shares)).mean())
     if name == "binary_cross_entropy":
-        return Fit(float(F.binary_cross_entropy(x, target)), guess)
-    return Fit(float(F.binary_cross_entropy_with_logits(x, target)), guess, math.log(2))
+        return BatchLoss(float(F.binary_cross_entropy(x, target)), constant)
+    return BatchLoss(float(F.binary_cross_entropy_with_logits(x, target)), constant, math.log(2))
 
 
-def _fit_of_classes(x: Tensor, target: Tensor, ignore_index: int) -> Fit | None:
+def _classification_loss(x: Tensor, target: Tensor, ignore_index: int) -> BatchLoss | None:
     classes, rows = x.shape[1], x.movedim(1, -1).flatten(0, -2)
     if target.is_floating_point():
-        labels = spread(target.movedim(1, -1).flatten(0, -2), 0, _ROWS).float()
-        rows, shares = spread(rows, 0, _ROWS), labels.mean(0)
+        labels = subsample(target.movedim(1, -1).flatten(0, -2), 0, _ROWS).float()
+        rows, shares = subsample(rows, 0, _ROWS), labels.mean(0)
     else:
-        kept = spread((target.flatten() != ignore_index).nonzero()[:, 0], 0, _ROWS)
+        kept = subsample((target.flatten() != ignore_index).nonzero()[:, 0], 0, _ROWS)
         rows, labels = rows[kept], target.flatten()[kept].long()
         shares = labels.bincount() / max(len(labels), 1)
     if not len(rows):
         return None
-    loss, guess = F.cross_entropy(rows.float(), labels), torch.special.entr(shares).sum()
-    return Fit(float(loss), float(guess), math.log(max(classes, 2)))
+    loss, constant = F.cross_entropy(rows.float(), labels), torch.special.entr(shares).sum()
+    return BatchLoss(float(loss), float(constant), math.log(max(classes, 2)))
 
 
-def has_learned(fit: Mapping[str, float], share: float = 0.6) -> bool | None:
+def has_learned(losses: Totals, share: float = 0.6) -> bool | None:
     """Whether the loss is under this share of a constant prediction's. None without a loss."""
-    return fit["loss"] < share * fit["guess"] if fit.get("guess") else None
+    return losses["loss"] < share * losses["constant"] if losses["constant"] else None
 
 
 def new_norms_in_evaluation(model: nn.Module) -> list[str]:
-    """The BatchNorms that would normalise by statistics which they have never gathered."""
+    """The BatchNorms that are in eval mode while their running statistics are still initial."""
     return [
         path
         for path, module in model.named_modules()

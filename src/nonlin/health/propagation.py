@@ -1,4 +1,4 @@
-"""What a wide random network does to a signal, from its activation's formula alone.
+"""Signal propagation in wide random networks, computed from the activation's formula.
 
 Poole et al. (2016), Schoenholz et al. (2017). An activation is a name, a formula's text
 or an `Activation`, and `**values` are its parameters and options.
@@ -21,11 +21,12 @@ _SMALLEST, _LARGEST = 1e-12, 1e8
 
 @dataclass(frozen=True)
 class Moments:
-    """Of an activation's output and slope, for a normal input with mean zero."""
+    """Moments of an activation's output, for a normal input with mean zero."""
 
     mean: float
     variance: float
     mean_square: float
+    # The mean square of the derivative.
     slope_mean_square: float
 
 
@@ -49,25 +50,30 @@ def moments(activation: str | Activation, variance: float = 1.0, **values: Any) 
     _check_variances(variance=variance)
     function, scale = get(activation), math.sqrt(variance)
     function.require_pointwise("A gain or a moment")
-    # Measured from here, a small variance does not cancel against a large mean.
+    # Subtracting f(0) keeps a small variance from cancelling against a large mean.
     centre = float(np.nan_to_num(function(np.zeros(1), **values)[0], posinf=0, neginf=0))
 
     def integrands(z: np.ndarray) -> np.ndarray:
         y = function(scale * z, **values) - centre
         return np.stack([y, y * y, function.derivative(scale * z, **values) ** 2])
 
-    shift, square, slope = map(float, normal_means(integrands))
+    shift, square, derivative_square = map(float, normal_means(integrands))
     if math.isnan(shift + square):
         raise ValueError(
             f"{function.name} has no finite mean and variance for a normal input of variance "
-            f"{variance:g}: it is undefined somewhere, has a pole, or grows or swings too fast."
+            f"{variance:g}: it is undefined somewhere, has a pole, or grows or oscillates too fast."
         )
     mean, spread = centre + shift, max(square - shift * shift, 0.0)
-    return Moments(mean, spread, spread + mean * mean, math.inf if math.isnan(slope) else slope)
+    return Moments(
+        mean,
+        spread,
+        spread + mean * mean,
+        math.inf if math.isnan(derivative_square) else derivative_square,
+    )
 
 
 def gain(activation: str | Activation, **values: Any) -> float:
-    """1 / √E[f(z)²]: weights of deviation `gain / √fan_in` keep a variance of 1 at 1.
+    """1 / √E[f(z)²]: weights with standard deviation `gain / √fan_in` preserve unit variance.
 
     >>> round(gain("gelu"), 5)
     1.53353
@@ -85,7 +91,7 @@ def variance_map(
     bias_variance: float = 0.0,
     **values: Any,
 ) -> float:
-    """The variance at the next layer's activation, from that at this one.
+    """The variance of the next layer's pre-activation, given the variance of this layer's.
 
     `weight_variance` is a weight's variance times the fan-in. The default is the gain squared.
     """
@@ -103,20 +109,20 @@ def fixed_point(
     start: float = 1.0,
     **values: Any,
 ) -> float:
-    """The first variance that the map keeps, going from `start` the way that it leads.
+    """The nearest fixed point of `variance_map`, in the direction that it moves `start`.
 
     0 if the signal dies out, and infinity if it explodes.
     """
     if weight_variance is None:
         weight_variance = gain(activation, **values) ** 2
-    variance_map(activation, start, weight_variance, bias_variance, **values)  # Checks them.
+    variance_map(activation, start, weight_variance, bias_variance, **values)  # Validates.
 
     def growth(variance: float) -> float:
         return (
             variance_map(activation, variance, weight_variance, bias_variance, **values) - variance
         )
 
-    return _settle(growth, max(start, _SMALLEST))
+    return _find_root(growth, max(start, _SMALLEST))
 
 
 def edge_of_chaos(
@@ -130,19 +136,19 @@ def edge_of_chaos(
     _check_variances(bias_variance=bias_variance)
     name = get(activation).name
     if not 0 < moments(activation, **values).slope_mean_square < math.inf:
-        raise ValueError(f"{name} has no edge of chaos: its slope is zero or unbounded.")
+        raise ValueError(f"{name} has no edge of chaos: its derivative is zero or unbounded.")
 
     def growth(variance: float) -> float:
-        """With the weight variance that keeps the gradient's size at this variance."""
+        """The change in variance per layer, with weights that preserve the gradient's size."""
         at = moments(activation, variance, **values)
         kept = at.mean_square / at.slope_mean_square if at.slope_mean_square else math.inf
         return kept + bias_variance - variance
 
-    point = _settle(growth, 1.0)
+    point = _find_root(growth, 1.0)
     if math.isinf(point):
         raise ValueError(
             f"{name} has no edge of chaos at a bias variance of {bias_variance:g}: wherever the "
-            "gradient keeps its size, the signal grows without end."
+            "gradient keeps its size, the signal grows without bound."
         )
     weight_variance = 1 / moments(activation, max(point, _SMALLEST**2), **values).slope_mean_square
     above = max(point * 1.001, 1e-4)
@@ -150,7 +156,7 @@ def edge_of_chaos(
     return EdgeOfChaos(weight_variance, bias_variance, point, mapped <= above * (1 + 1e-9))
 
 
-def _settle(growth: Callable[[float], float], start: float) -> float:
+def _find_root(growth: Callable[[float], float], start: float) -> float:
     """The zero of `growth` that is reached by following its sign from `start`."""
 
     def sign(variance: float) -> float:
@@ -164,7 +170,7 @@ def _settle(growth: Callable[[float], float], start: float) -> float:
     if direction == 0:
         return start
     near, far = start, start * 2**direction
-    # Only a change of sign ends the search: towards a limit the growth merely gets small.
+    # Only a sign change ends the search, since towards a limit the growth merely gets small.
     while sign(far) != -direction:
         if not _SMALLEST < far < _LARGEST:
             return math.inf if direction > 0 else 0.0

@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nonlin.activations.registry import get
+from nonlin.health.findings import Finding
 from nonlin.health.layer import Layer
 from nonlin.health.propagation import gain, moments, variance_map
 
@@ -12,7 +14,7 @@ INIT = "nonlin.init_(model)  # erases the weights"
 SLOWER = "train at a tenth of the learning rate"
 KEEP = (
     "optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.1)"
-    "  # keeps the weights: go on at a low learning rate, with decay"
+    "  # keeps the weights: continue at a low learning rate, with weight decay"
 )
 LEAK = f"nonlin.swap(model, 'relu', 'leaky_relu')  # keeps the weights; then {SLOWER}"
 ROLL_BACK = f"# Go back to a checkpoint from before that step, and {SLOWER}."
@@ -34,6 +36,13 @@ CLEAN_DATA = "x = torch.nan_to_num(x, nan=0.0, posinf=0.0, neginf=0.0)"
 TRACE = "torch.autograd.set_detect_anomaly(True)  # names the operation in the next backward"
 
 
+def with_lower_lr(finding: Finding) -> Finding:
+    """Add a lower learning rate to the remedy, unless it has one."""
+    if finding.lowers_lr:
+        return finding
+    return replace(finding, remedy=f"{finding.remedy}; then {SLOWER}", lowers_lr=True)
+
+
 def standardise(mean: float, deviation: float) -> str:
     digits = 3 + max(0, math.ceil(math.log10(abs(mean) / deviation))) if mean else 3
     return f"x = (x {'-' if mean >= 0 else '+'} {abs(mean):.{digits}g}) / {deviation:.3g}"
@@ -42,37 +51,37 @@ def standardise(mean: float, deviation: float) -> str:
 def remove(activation: str, module: str, is_module: bool) -> str:
     if is_module and module:
         return f"model.set_submodule({module!r}, torch.nn.Identity())"
-    return f"# Leave out the last {activation} in {module or 'the model'}."
+    return f"# Remove the last {activation} in {module or 'the model'}."
 
 
 def restore_gradient(function: str | None, is_flat: bool) -> str:
     if function is None:
         return "# Look for a factor of zero, a mask or a clamp between these layers and the loss."
     if is_flat:
-        return f"# Leave out {function}, or pass the gradient on: x + (x.{function}() - x).detach()"
-    return f"# Leave out {function}. If these layers are not to learn, call requires_grad_(False)."
+        return f"# Remove {function}, or pass the gradient on: x + (x.{function}() - x).detach()"
+    return f"# Remove {function}. To freeze these layers on purpose, call requires_grad_(False)."
 
 
-def fresh_start(trunk: Sequence[Layer], layers: Sequence[Layer]) -> str:
-    """New weights, and ReLU where no scale of weights carries the activation to this depth."""
-    if not trunk:
+def reinitialise(main_path: Sequence[Layer], layers: Sequence[Layer]) -> str:
+    """Call `init_`, after a swap to ReLU if no gain makes the activation work at this depth."""
+    if not main_path:
         return INIT
-    ((name, depth),) = Counter(layer.activation for layer in trunk).most_common(1)
-    if trunk[0].site.curve.shape.frequency or _reaches(name, depth):
+    ((name, depth),) = Counter(layer.activation for layer in main_path).most_common(1)
+    if main_path[0].site.curve.shape.frequency or _is_stable(name, depth):
         return INIT
-    return f"{replace(name, 'relu', trunk, layers)}; {INIT}"
+    return f"{swap(name, 'relu', main_path, layers)}; {INIT}"
 
 
-def replace(old: str, new: str, trunk: Sequence[Layer], layers: Sequence[Layer]) -> str:
-    """A swap that spares gates and the output."""
-    inner = [layer.module for layer in trunk if layer.activation == old]
+def swap(old: str, new: str, main_path: Sequence[Layer], layers: Sequence[Layer]) -> str:
+    """A call of `nonlin.swap` that leaves out gates and the output activation."""
+    inner = [layer.module for layer in main_path if layer.activation == old]
     is_all = len(inner) == sum(layer.activation == old for layer in layers)
     only = "" if is_all else f", layers=lambda name: name in {list(dict.fromkeys(inner))}"
     return f"nonlin.swap(model, {old!r}, {new!r}{only})"
 
 
-def _reaches(name: str, depth: int) -> bool:
-    """Whether, with its gain, the gradient and a deviation of the variance keep within bounds."""
+def _is_stable(name: str, depth: int) -> bool:
+    """Whether, with its gain, the gradient and a variance error change under 30-fold in `depth`."""
     try:
         activation = get(name)
         per_layer = gain(activation) ** 2 * moments(activation).slope_mean_square

@@ -13,7 +13,7 @@ from nonlin.health.coverage import unseen_parts
 from nonlin.health.findings import Finding, Thresholds
 from nonlin.health.layer import Layer, has_levelled_off, summarise
 from nonlin.health.record import Record
-from nonlin.health.rules import judge
+from nonlin.health.rules import find_problems
 
 NOT_ENOUGH_DATA, PARTLY_CHECKED = "not enough data", "partly checked"
 _COLUMNS = (
@@ -24,7 +24,7 @@ _COLUMNS = (
 
 @dataclass(frozen=True)
 class Diagnosis(Report):
-    """`layers` in running order, and `findings` with the gravest first."""
+    """`layers` are in execution order, and `findings` have the most severe first."""
 
     title = "nonlin diagnose"
     tables_before_figures = 1
@@ -33,41 +33,43 @@ class Diagnosis(Report):
     findings: list[Finding]
     thresholds: Thresholds
     notes: Sequence[str] = ()
-    # The model's, to stand beside the verdict.
+    # The model's name, shown beside the verdict.
     name: str = ""
-    # For each part that could not be judged, why not.
+    # The parts that could not be checked, with the reasons.
     unseen: Mapping[str, str] = field(default_factory=dict)
-    # How many softmaxes and choices of experts were judged.
+    # How many softmaxes and expert selections were checked.
     softmaxes: int = 0
     has_seen_loss: bool = False
-    # Under `monitor`: the step that it describes, and the figures of the checks up to it.
+    # With `monitor`: the step of this report, and the statistics of all checks so far.
     step: int | None = None
     history: plots.History = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, model: nn.Module, record: Record, limits: Thresholds) -> "Diagnosis":
-        layers = [summarise(site, limits.min_samples) for site in record.sites.values()]
-        notes = ["Padding is left out of every figure."] * record.is_masked
+    def of(cls, model: nn.Module, record: Record, thresholds: Thresholds) -> "Diagnosis":
+        layers = [summarise(site, thresholds.min_samples) for site in record.sites.values()]
+        notes = ["Padding is left out of all statistics."] * record.is_masked
         if not layers:
             notes.append("No activation ran." if record.passes else "The model has not run yet.")
         few = (
-            f"there is {NOT_ENOUGH_DATA}: a site needs {limits.min_samples} samples or tokens, "
+            f"there is {NOT_ENOUGH_DATA}: a site needs {thresholds.min_samples} samples or tokens, "
             "and an image counts as 4"
         )
         unseen = unseen_parts(model, record) | {e.name: few for e in layers if not e.enough_data}
         findings = (
-            judge(model, layers, record, limits) if record.passes or record.non_finite else []
+            find_problems(model, layers, record, thresholds)
+            if record.passes or record.non_finite
+            else []
         )
-        softmaxes = sum(e.sums["rows"] >= limits.min_samples for e in record.softmaxes.values())
+        softmaxes = sum(e.sums["rows"] >= thresholds.min_samples for e in record.softmaxes.values())
         return cls(
             layers,
             findings,
-            limits,
+            thresholds,
             notes,
             type(model).__name__,
             unseen,
             softmaxes,
-            bool(record.fit),
+            bool(record.losses),
         )
 
     @property
@@ -75,8 +77,8 @@ class Diagnosis(Report):
         """One of `error`, `warning`, `healthy`, `partly checked` and `not enough data`."""
         if self.findings and self.findings[0].severity != "info":
             return self.findings[0].severity
-        judged = sum(layer.enough_data for layer in self.layers) if self.layers else self.softmaxes
-        if 2 * judged < max(len(self.layers), 1):
+        checked = sum(layer.enough_data for layer in self.layers) if self.layers else self.softmaxes
+        if 2 * checked < max(len(self.layers), 1):
             return NOT_ENOUGH_DATA
         return PARTLY_CHECKED if self.unseen else "healthy"
 
@@ -86,7 +88,7 @@ class Diagnosis(Report):
             "name": self.name,
             "step": self.step,
             "unseen": dict(self.unseen),
-            "findings": [asdict(finding) for finding in self.findings],
+            "findings": [finding.to_dict() for finding in self.findings],
             "layers": [layer.to_dict() for layer in self.layers],
             "thresholds": asdict(self.thresholds),
             "notes": [*self._notes_on_unseen(), *self._notes_on_silence(), *self.notes],
@@ -121,12 +123,12 @@ class Diagnosis(Report):
             parts.setdefault(reason, []).append(name)
         notes = [f"Not checked: {_listed(names)}; {reason}." for reason, names in parts.items()]
         if self.layers and not self.has_seen_loss:
-            notes.append("No loss of torch's was seen, so the output was not held against one.")
+            notes.append("No torch loss function ran, so the output was not checked against one.")
         return notes
 
     def _notes_on_silence(self) -> list[str]:
-        judged = [layer for layer in self.layers if layer.enough_data and layer.dead is not None]
-        layer = max(judged, key=lambda layer: layer.silent, default=None)
+        checked = [layer for layer in self.layers if layer.enough_data and layer.dead is not None]
+        layer = max(checked, key=lambda layer: layer.silent, default=None)
         if layer is None or layer.silent < 0.1 or layer.silent_earlier is None:
             return []
         is_level = has_levelled_off(layer.silent, layer.silent_earlier)
@@ -134,7 +136,7 @@ class Diagnosis(Report):
         return [
             f"Layer {layer.name} has {layer.silent:.0%} of its units silent on {layer.samples:,} "
             f"unmasked samples. On the first {layer.earlier_samples:,} it was "
-            f"{layer.silent_earlier:.0%}, so it {trend}. Silence is no reason to prune."
+            f"{layer.silent_earlier:.0%}, so it {trend}. This alone is no reason to prune."
         ]
 
 

@@ -1,7 +1,6 @@
-"""The running totals of one place where an activation is applied. Their size is fixed."""
+"""The running totals of one activation call site. Their memory does not grow with the data."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +11,11 @@ from torch import Tensor
 from nonlin.formula import Formula
 from nonlin.health import histogram
 from nonlin.health.curve import Curve
+from nonlin.health.origins import Role
 from nonlin.health.sampling import SAMPLE_ELEMENTS, Sample
+from nonlin.health.totals import Totals
 
-# A slope below this share of the peak is saturated.
+# An input is saturated if the derivative there is below this share of its maximum.
 SATURATED = 0.1
 
 
@@ -25,37 +26,35 @@ class Site:
     module: str
     formula: Formula
     units: int
-    # Any of "gate": its output multiplies other data; "normalised": a norm comes before it;
-    # "inner": a layer with weights comes after it; "recurrent": it is inside such a layer;
-    # "unused": no call has taken its output.
-    roles: set[str] = field(default_factory=set)
-    sums: dict[str, Any] = field(default_factory=Counter)
-    # Each unit's largest input and, with the count of samples then, what it was at each doubling.
-    peak: np.ndarray = field(init=False)
-    earlier_peaks: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    roles: set[Role] = field(default_factory=set)
+    sums: Totals = field(default_factory=Totals)
+    # Each unit's largest input, and its value at the last two doublings of the sample count.
+    max_input: np.ndarray = field(init=False)
+    earlier_maxima: list[tuple[int, np.ndarray]] = field(default_factory=list)
     # The latest values of the formula's parameters, for each unit.
     parameters: list[np.ndarray] = field(default_factory=list)
-    # Small batches wait here, since the totals cost much the same for few rows as for many.
-    _waiting: list[Sample] = field(default_factory=list)
-    _waiting_elements: int = 0
+    # Small batches are buffered, since updating the totals costs about the same for few rows as
+    # many.
+    _buffer: list[Sample] = field(default_factory=list)
+    _buffered_elements: int = 0
 
     def __post_init__(self) -> None:
-        self.peak = np.full(self.units, -np.inf, np.float32)
+        self.max_input = np.full(self.units, -np.inf, np.float32)
 
     def add(self, sample: Sample) -> None:
-        if self._waiting and self._waiting[0].x.shape[1] != sample.x.shape[1]:
-            self.fold()
-        self._waiting.append(sample)
-        self._waiting_elements += sample.x.numel() + 128
-        self.sums["worth"] += sample.worth
+        if self._buffer and self._buffer[0].x.shape[1] != sample.x.shape[1]:
+            self.flush()
+        self._buffer.append(sample)
+        self._buffered_elements += sample.x.numel() + 128
+        self.sums["effective samples"] += sample.effective_count
         before = self.sums["samples"]
-        for part, peak in enumerate(sample.peaks.numpy(), 1):
-            self.peak = np.maximum(self.peak, peak)
-            count = self.sums["samples"] = before + sample.count * part // len(sample.peaks)
-            if not self.earlier_peaks or count >= 2 * self.earlier_peaks[-1][0]:
-                self.earlier_peaks = [*self.earlier_peaks[-1:], (count, self.peak)]
-        if self._waiting_elements >= SAMPLE_ELEMENTS:
-            self.fold()
+        for part, max_input in enumerate(sample.maxima.numpy(), 1):
+            self.max_input = np.maximum(self.max_input, max_input)
+            count = self.sums["samples"] = before + sample.count * part // len(sample.maxima)
+            if not self.earlier_maxima or count >= 2 * self.earlier_maxima[-1][0]:
+                self.earlier_maxima = [*self.earlier_maxima[-1:], (count, self.max_input)]
+        if self._buffered_elements >= SAMPLE_ELEMENTS:
+            self.flush()
 
     def add_gradient(self, gradient: Tensor) -> None:
         """A hook for the activation's output."""
@@ -64,7 +63,7 @@ class Site:
         gradient = gradient.detach()
         norm = float(torch.linalg.vector_norm(gradient))
         if not 1e-12 < norm < math.inf or gradient.dtype == torch.float16:
-            # The squares may have left the range.
+            # The squares may have overflowed or underflowed.
             norm = float(torch.linalg.vector_norm(gradient.cpu().double()))
         if math.isfinite(norm):
             self.sums["gradients"] += 1
@@ -72,36 +71,32 @@ class Site:
         else:
             self.sums["non-finite gradients"] += 1
 
-    def fold(self) -> None:
-        """Take the waiting samples into the totals."""
-        waiting, self._waiting, self._waiting_elements = self._waiting, [], 0
-        if not waiting:
+    def flush(self) -> None:
+        """Add the buffered samples to the totals."""
+        buffered, self._buffer, self._buffered_elements = self._buffer, [], 0
+        if not buffered:
             return
-        columns = zip(*[(each.x, *each.parameters) for each in waiting], strict=True)
+        columns = zip(*[(each.x, *each.parameters) for each in buffered], strict=True)
         x, *parameters = [np.concatenate([each.numpy() for each in column]) for column in columns]
         self.parameters = [each[-1, 0].copy() for each in parameters]
         with np.errstate(all="ignore"):
-            self._increase(_sums(Curve(self.formula, parameters), self.curve, x))
+            self.sums.add(_sums(Curve(self.formula, parameters), self.curve, x))
 
     @property
     def curve(self) -> Curve:
         return Curve(self.formula, self.parameters)
 
     def merge(self, other: "Site") -> None:
-        """Take in the same site's totals from another process."""
+        """Add the same site's totals from another process."""
         self.roles |= other.roles
-        self.peak = np.maximum(self.peak, other.peak)
-        self.earlier_peaks = [
-            (count + more, np.maximum(peak, other_peak))
-            for (count, peak), (more, other_peak) in zip(
-                self.earlier_peaks, other.earlier_peaks, strict=False
+        self.max_input = np.maximum(self.max_input, other.max_input)
+        self.earlier_maxima = [
+            (count + more, np.maximum(max_input, other_max))
+            for (count, max_input), (more, other_max) in zip(
+                self.earlier_maxima, other.earlier_maxima, strict=False
             )
         ]
-        self._increase(other.sums)
-
-    def _increase(self, sums: dict[str, Any]) -> None:
-        for name, value in sums.items():
-            self.sums[name] = self.sums[name] + value
+        self.sums.add(other.sums)
 
 
 def _sums(curve: Curve, per_unit: Curve, x: np.ndarray) -> dict[str, Any]:
@@ -118,9 +113,9 @@ def _sums(curve: Curve, per_unit: Curve, x: np.ndarray) -> dict[str, Any]:
         "firing": (y > np.float32(shape.rest)).sum((0, 1)),
         "deviations²": np.einsum("rpu,rpu->", deviations, deviations),
         "degrees of freedom": (x.shape[0] - 1) * x.shape[1],
-        "unlike units": int(not np.allclose(x[:4], x[:4, :, :1], rtol=1e-4, atol=0)),
+        "units differ": int(not np.allclose(x[:4], x[:4, :, :1], rtol=1e-4, atol=0)),
     }
     if shape.is_bounded:
-        flat = np.abs(curve.slope(x)) <= SATURATED * shape.peak_slope
+        flat = np.abs(curve.derivative(x)) <= SATURATED * shape.max_derivative
         sums["saturated"] = int((flat & (y > 0) if shape.is_rectifier else flat).sum())
     return sums

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,45 +11,42 @@ import torch
 from torch import Tensor
 
 from nonlin.health import remedies
-from nonlin.health.findings import Finding, Thresholds
-from nonlin.health.sampling import spread
+from nonlin.health.findings import Finding, Severity, Thresholds
+from nonlin.health.sampling import subsample
+from nonlin.health.totals import Totals
 
 _QUERIES, _ROWS = 16, 1024
-# An expert that is not chosen in this many times its fair share of draws is not just unlucky.
-_FAIR_DRAWS = 8
+# With this many selections per expert, one that is never chosen is not just unlucky.
+_MIN_DRAWS = 8
 # A router has collapsed if one expert gets this share of its weight, or of its tokens.
 _NEARLY_ALL = 0.95
 
 
 @dataclass
 class Softmax:
-    """The totals of one softmax or, if `chooses`, of one choice of the largest scores."""
+    """The totals of one softmax or, if `is_selection`, of one topk, argmax or max."""
 
     # Whether its scores come straight from a layer, so that each column is an expert.
     is_router: bool
-    chooses: bool = False
-    sums: dict[str, Any] = field(default_factory=Counter)
+    is_selection: bool = False
+    sums: Totals = field(default_factory=Totals)
 
     def add_weights(self, weights: Tensor, dim: int) -> None:
         rows = weights.detach().movedim(dim, -1)
-        rows = spread(rows.reshape(-1, rows.shape[-1]), 0, _ROWS).float()
+        rows = subsample(rows.reshape(-1, rows.shape[-1]), 0, _ROWS).float()
         rows = rows[rows.sum(1) > 0.5]  # Neither NaN nor masked out entirely.
         entropy = float(torch.special.entr(rows).sum()) / math.log(rows.shape[1])
         columns = rows.sum(0).cpu().numpy() if self.is_router else 0
-        self.merge({"rows": len(rows), "entropy": entropy, "columns": columns})
+        self.sums.add({"rows": len(rows), "entropy": entropy, "columns": columns})
 
     def add_choices(self, indices: Tensor, experts: int) -> None:
         counts = indices.flatten().bincount(minlength=experts).cpu().numpy()
-        self.merge({"rows": indices.numel(), "columns": counts})
-
-    def merge(self, sums: Mapping[str, Any]) -> None:
-        for name, value in sums.items():
-            self.sums[name] = self.sums[name] + value
+        self.sums.add({"rows": indices.numel(), "columns": counts})
 
 
 @torch.no_grad()
 def attention_weights(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    """Those that one of torch's fused attentions has used, or some rows of them."""
+    """Recompute the attention weights of a fused torch call, for some or all of its queries."""
     if name == "scaled_dot_product_attention":
         return _scaled_dot_product(*args, **kwargs)
     bound = inspect.signature(func).bind(*args, **kwargs)
@@ -68,7 +64,7 @@ def _scaled_dot_product(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    rows = spread(torch.arange(query.shape[-2], device=query.device), 0, _QUERIES)
+    rows = subsample(torch.arange(query.shape[-2], device=query.device), 0, _QUERIES)
     if enable_gqa:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
@@ -83,25 +79,25 @@ def _scaled_dot_product(
     return scores.softmax(-1)
 
 
-def judge(
-    sites: Mapping[tuple[str, int], Softmax], limits: Thresholds, has_learned: bool
+def findings(
+    sites: Mapping[tuple[str, int], Softmax], thresholds: Thresholds, has_learned: bool
 ) -> Iterator[Finding]:
     for (name, width), site in sites.items():
         rows, columns = site.sums["rows"], site.sums["columns"]
-        if rows < max(limits.min_samples, 1):
+        if rows < max(thresholds.min_samples, 1):
             continue
-        if site.chooses:
+        if site.is_selection:
             idle = float(np.mean(columns < rows / width / 100))
-            if rows >= _FAIR_DRAWS * width and idle >= limits.idle_experts:
-                evidence = f"{idle * width:.0f} of {width} experts are next to never chosen."
+            if rows >= _MIN_DRAWS * width and idle >= thresholds.idle_experts:
+                evidence = f"{idle * width:.0f} of {width} experts are almost never chosen."
                 yield Finding("idle_experts", name, "warning", idle, evidence, remedies.BALANCE)
         elif site.is_router and (share := float(columns.max() / rows)) > _NEARLY_ALL:
             evidence = f"One of its {width} choices gets {share:.0%} of the weight over all inputs."
             yield Finding("softmax_collapse", name, "warning", share, evidence, remedies.BALANCE)
-        elif (entropy := site.sums["entropy"] / rows) < limits.softmax_entropy:
+        elif (entropy := site.sums["entropy"] / rows) < thresholds.softmax_entropy:
             evidence = (
-                f"Its weight goes to one entry of each row: the entropy is {entropy:.1%} of an "
-                "even spread's, so little gradient passes."
+                f"Its weight goes to one entry of each row: the entropy is {entropy:.1%} of a "
+                "uniform distribution's, so little gradient passes."
             )
-            severity: Any = "info" if has_learned else "warning"
+            severity: Severity = "info" if has_learned else "warning"
             yield Finding("softmax_collapse", name, severity, entropy, evidence, remedies.SCALE)

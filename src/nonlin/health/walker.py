@@ -1,4 +1,4 @@
-"""Following a forward pass, and stopping at each activation however it is written."""
+"""Tracing a forward pass to find each activation, however it is written."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,9 +10,15 @@ from torch import Tensor, nn
 
 from nonlin import internals
 from nonlin.health.curve import is_linear
-from nonlin.health.inline import Found, InlineFormulas, Place, is_torchs_activation
+from nonlin.health.inline import (
+    FoundActivation,
+    InlineFormulas,
+    Place,
+    is_torch_activation,
+    is_vector,
+)
 from nonlin.health.masks import mask_within
-from nonlin.health.origins import Origin, Origins
+from nonlin.health.origins import Origin, Origins, Role
 from nonlin.internals import transforms_are_active
 from nonlin.models.effects import METADATA
 from nonlin.models.entry import observed
@@ -22,11 +28,18 @@ from nonlin.models.naming import name_of
 from nonlin.ops.observing import is_observed
 from nonlin.workloads.runner import float_tensors
 
-_WRITING_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__setitem__"}
+_IN_PLACE_OPERATORS = {
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+    "__idiv__",
+    "__setitem__",
+}
 
 
 class Hook:
-    """A hook that does nothing in a copy of the model, or in a saved one."""
+    """A hook that does nothing after deepcopy or pickling. Saved models name this class."""
 
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self.function = function
@@ -40,47 +53,48 @@ class Hook:
 
 
 class Walker(Interceptor):
-    """Calls `visit` for each activation, between `begin` and `end` of a `hooked` model."""
+    """Calls `on_activation` for each activation between `begin` and `end`, inside `hooked`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         if isinstance(model, torch.jit.ScriptModule):
-            raise TypeError("The inside of a TorchScript model cannot be seen. Use the original.")
+            raise TypeError("A TorchScript model cannot be inspected. Pass the original module.")
         self.model = model
         self.paths = {module: path for path, module in model.named_modules()}
         self.origins = Origins()
-        self._inline = InlineFormulas(self.origins, self._arrive)
+        self._inline = InlineFormulas(self.origins, self._report)
         self._visits: Counter[str] = Counter()
-        # The running modules and, for each that may be an activation, where its formula starts.
+        # The stack of running modules. One that may be an activation comes with its formula's
+        # source.
         self._running: list[tuple[Place, object]] = []
         self._pass: ExitStack | None = None
 
-    def visit(self, name: str, found: Found) -> set[str] | None:
-        """Gives the set in which to note the site's roles."""
+    def on_activation(self, name: str, found: FoundActivation) -> set[Role] | None:
+        """Called for each activation. Returns the site's set of roles, which later calls add to."""
         raise NotImplementedError
 
-    def ran(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """One of torch's functions has run, other than the known activations."""
+    def on_call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Called after each torch function other than the known activations."""
 
-    def returned(self, module: nn.Module, output: object) -> None:
-        """A module's forward has ended."""
+    def on_module_output(self, module: nn.Module, output: object) -> None:
+        """Called after each module's forward."""
 
     @property
     def place(self) -> Place:
         return self._running[-1][0]
 
-    def name_here(self, function: str, place: Place | None = None, is_module: bool = False) -> str:
-        """The name of a site, which counts as one more visit."""
+    def next_name(self, function: str, place: Place | None = None, is_module: bool = False) -> str:
+        """The name of a site. Each further call for the same site appends #2, #3 and so on."""
         module = (place or self.place).module
         name = path = self.paths[module]
-        if not path or not (is_module or is_torchs_activation(module)):
+        if not path or not (is_module or is_torch_activation(module)):
             name = f"{path}:{function}".removeprefix(":")
         self._visits[name] += 1
         return name if self._visits[name] == 1 else f"{name}#{self._visits[name]}"
 
     @contextmanager
     def hooked(self, root: nn.Module) -> Iterator[None]:
-        """Hooks turn off fused paths, so they must stay while a checkpoint may be recomputed."""
+        """Add the module hooks. They disable fused paths, so must stay for recomputation."""
         with ExitStack() as undo:
             if internals.is_compiler_loaded():
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -90,57 +104,58 @@ class Walker(Interceptor):
                 if module is not root and not isinstance(module, torch.jit.ScriptModule):
                     undo.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                     undo.enter_context(module.register_forward_hook(leave, always_call=True))
-            undo.callback(self.abandon)
+            undo.callback(self.reset)
             yield
 
     def begin(self, root: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self.abandon()
+        self.reset()
         self.origins, self._visits = Origins(), Counter()
         for value in tensors_in([*args, *kwargs.values()]):
             self.origins[value] = Origin()
-        self._listen()
+        self._start()
         self._enter(root, args, kwargs)
 
     def end(self, root: nn.Module, output: object) -> None:
         self._leave(root, (), output)
         self._end_formulas(output)
-        self.abandon()
+        self.reset()
 
     @contextmanager
-    def going_on(self, root: nn.Module) -> Iterator[None]:
-        """After `end`, follow what is done with the output."""
-        self._listen()
+    def resumed(self, root: nn.Module) -> Iterator[None]:
+        """Trace again after `end`, to see what the loss does with the output."""
+        self._start()
         self._running.append((Place(root, None), None))
         try:
             yield
         finally:
-            self.abandon()
+            self.reset()
 
-    def abandon(self) -> None:
+    def reset(self) -> None:
+        """Stop tracing, and drop the state of the pass."""
         if self._pass is not None:
             self._pass.close()
         self._pass, self._running, self.suspended = None, [], 0
-        self._inline = InlineFormulas(self.origins, self._arrive)
+        self._inline = InlineFormulas(self.origins, self._report)
 
     def operation(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in METADATA or not self._running or transforms_are_active():
             return func(*args, **kwargs)
-        inline, trace = self._inline, self._inline.following(func, args, kwargs, self.place)
+        inline, trace = self._inline, self._inline.trace_call(func, args, kwargs, self.place)
         if trace is None:
             for each in tensors_in([*args, *kwargs.values()]):
                 inline.end(each, name)
-        if args and isinstance(args[0], Tensor) and _writes(func):
+        if args and isinstance(args[0], Tensor) and _is_in_place(func):
             inline.before_write(args[0])
             inline.forget(args[0])
         result = func(*args, **kwargs)
         for each in tensors_in([result]):
             if trace is not None and trace.steps:
-                self.origins.bend(each, trace.source.origin)
+                self.origins.note_nonlinear(each, trace.source.origin)
             else:
                 self.origins.note(name, args, kwargs, each)
             if trace is not None:
                 inline[each] = trace
-        self.ran(name, func, args, kwargs, result)
+        self.on_call(name, func, args, kwargs, result)
         return result
 
     def activation(self, call: Call, run: Callable[[], Tensor]) -> Tensor:
@@ -153,11 +168,11 @@ class Walker(Interceptor):
         is_known = call.function not in AMBIGUOUS or bool(origin and origin.is_layer)
         output = self._inline.activation(call, self.place, run, is_known)
         if call.up is None:
-            self.origins.bend(output, origin)
+            self.origins.note_nonlinear(output, origin)
         return output
 
-    def _listen(self) -> None:
-        self._inline = InlineFormulas(self.origins, self._arrive)
+    def _start(self) -> None:
+        self._inline = InlineFormulas(self.origins, self._report)
         self._pass = ExitStack()
         self._pass.enter_context(self.listening())
 
@@ -168,11 +183,13 @@ class Walker(Interceptor):
         self._inline.end_all()
         self.suspended -= 1
 
-    def _arrive(self, found: Found) -> None:
+    def _report(self, found: FoundActivation) -> None:
         call, origin = found.call, found.origin or Origin()
         if call.x.numel() and not call.x.is_meta and not is_linear(call.formula):
             function = call.function or name_of(call.formula)
-            roles = self.visit(self.name_here(function, found.place, found.is_module), found)
+            roles = self.on_activation(
+                self.next_name(function, found.place, found.is_module), found
+            )
             for each in (found.output, found.result):
                 self.origins[each] = Origin(origin.dim, origin.units, roles=roles)
 
@@ -199,18 +216,21 @@ class Walker(Interceptor):
             place, source = self._running.pop()
             if source is not None:
                 self._inline.end_module(source, output, place)
-            self.returned(module, output)
+            self.on_module_output(module, output)
         finally:
             self.suspended -= 1
 
 
-def _writes(func: Any) -> bool:
+def _is_in_place(func: Any) -> bool:
     name = getattr(func, "__name__", "")
-    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def _may_be_formula(module: nn.Module) -> bool:
-    """torch's own modules are seen by their calls, which may be part of a larger formula."""
+    """Whether to try tracing the module as one activation. This runs for every module call.
+
+    Modules of torch.nn are excluded, since their calls may be part of a larger formula.
+    """
     if type(module).__module__.startswith("torch.nn."):
         return False
-    return all(each.numel() in (1, *each.shape) for each in module.parameters())
+    return all(map(is_vector, module.parameters()))
