@@ -28,7 +28,7 @@ def perceptron(truth, seeds, epochs):
 
 
 def circuit(inputs, steps=1000):
-    """The rates over time of rectifiers that excite themselves and share one inhibition."""
+    """The rates over time of ReLU units that excite themselves and share one inhibition."""
     rates = [torch.zeros_like(inputs)]
     for _ in range(steps):
         now = rates[-1]

@@ -1,4 +1,4 @@
-"""Gradients by depth for sigmoid, tanh and ReLU, and what initialisation or pretraining mends."""
+"""Gradients by depth for sigmoid, tanh and ReLU, and how initialisation or pretraining helps."""
 
 import itertools
 
@@ -16,7 +16,7 @@ WIDTH = 32
 
 
 def gradients(name, start, depth, x):
-    """The gradient's norm at each layer of a new network, over that at the last."""
+    """The gradient's norm at each layer of a new network, divided by that at the last."""
     model = nn.Sequential()
     for inputs in [64] + [WIDTH] * (depth - 1):
         model.extend([nn.Linear(inputs, WIDTH), nonlin.get(name).module()])
@@ -75,7 +75,7 @@ def report(result, figure):
     left, right = figure.subplots(1, 2)
     for (name, start), each in norms.items():
         depth = each.shape[1]
-        print(f"{name:8}{start:11}factor a layer {spread(each[:, 0] ** (1 / (depth - 1)))}")
+        print(f"{name:8}{start:11}factor per layer {spread(each[:, 0] ** (1 / (depth - 1)))}")
         style = f"C{NAMES.index(name)}{'--' if start == 'default' else '-'}"
         left.semilogy(
             range(1, depth + 1), each.log().mean(0).exp(), style, label=f"{name}, {start}"

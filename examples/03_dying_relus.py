@@ -25,9 +25,9 @@ def hidden_units(model, x):
     """For each network: the % of units whose input is never positive, and their mean output."""
     silent, means = [], []
     for linear, activation in zip(model[:-1:2], model[1::2], strict=True):
-        before = linear(x)
-        x = activation(before)
-        silent.append(before.amax(1) <= 0)
+        pre_activation = linear(x)
+        x = activation(pre_activation)
+        silent.append(pre_activation.amax(1) <= 0)
         means.append(x.mean(1))
     return 100 * torch.cat(silent, 1).float().mean(1), torch.cat(means, 1).mean(1)
 

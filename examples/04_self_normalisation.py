@@ -5,7 +5,7 @@ from common import main, spread
 
 import nonlin
 
-# What follows each matrix product, and the weights' deviation times √fan_in.
+# The function after each matrix product, and the weights' standard deviation times √fan_in.
 LAYERS = {
     "selu": (nonlin.selu, 1.0),
     "selu, weights × √2": (nonlin.selu, 2**0.5),

@@ -21,18 +21,18 @@ def pieces(layers, low, high):
             rows = with_crossings(rows)
     x, y = rows.T
     slopes = y.diff() / x.diff()
-    # A unit's kink does not reach the output if all that it feeds are off.
+    # A unit's kink does not reach the output if all the units that it feeds are off.
     bends = ~slopes[1:].isclose(slopes[:-1], rtol=1e-7, atol=0)
     keep = torch.tensor([True, *bends.tolist(), True])
     return x[keep], y[keep]
 
 
 def with_crossings(rows):
-    """With a new row wherever a unit crosses zero."""
+    """Add a row wherever a unit crosses zero."""
     piece, unit = torch.where(rows[:-1, 1:] * rows[1:, 1:] < 0)
     start, end = rows[piece, unit + 1], rows[piece + 1, unit + 1]
     new = rows[piece].lerp(rows[piece + 1], (start / (start - end))[:, None])
-    # Rounding must not leave a sliver of a unit that is only just on.
+    # Exactly zero, so that rounding does not create a tiny extra piece.
     new[range(len(new)), unit + 1] = 0
     rows = torch.cat([rows, new])
     rows = rows[rows[:, 0].argsort()]

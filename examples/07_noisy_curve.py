@@ -54,7 +54,7 @@ def report(result, figure):
     panels = figure.subplots(2, 3, sharex=True, sharey=True).flat
     for axes, (name, each) in zip(panels, fits.items(), strict=True):
         lead = (
-            "" if name == "relu" else f", less relu's {paired(each['true'], fits['relu']['true'])}"
+            "" if name == "relu" else f", minus relu's {paired(each['true'], fits['relu']['true'])}"
         )
         print(f"{name:14} training {spread(each['training'])}, true {spread(each['true'])}{lead}")
         axes.plot(x, y, "k.", GRID, curve(GRID), "k:", GRID, each["curve"], "C0")

@@ -27,7 +27,7 @@ def learning_curves(name, rate, seeds, steps):
 
 @torch.no_grad()
 def landscapes(name, seeds, side):
-    """The outputs over a square of random networks with six layers, at the same weights."""
+    """The outputs of random six-layer networks on a square grid, with the same weights."""
     model = perceptrons(seeds, [2, *[16] * 6, 1], nonlin.get(name).module(), nonlin.gain("relu"))
     for linear in model[::2]:
         linear.bias.normal_(0, 0.5)
@@ -36,7 +36,7 @@ def landscapes(name, seeds, side):
 
 
 def roughness(z):
-    """The RMS of second differences along both axes, over the deviation of the output."""
+    """The RMS of second differences along both axes, divided by the output's std."""
     bends = [z.diff(2, dim).square().mean((1, 2)) for dim in (1, 2)]
     return sum(bends).sqrt() / z.std((1, 2))
 

@@ -48,7 +48,7 @@ def report(comparison, figure):
     print(f"Rank correlation with the published order: {spearmanr(scores).statistic:.2f}")
     by_name = {entry.name: entry.test_by_seed for entry in comparison.entries}
     better, worse = torch.tensor([by_name[name] for name in PUBLISHED]).chunk(2)
-    print(f"The published best four less the rest: {paired(better.mean(0), worse.mean(0))}")
+    print(f"The published best four minus the rest: {paired(better.mean(0), worse.mean(0))}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class Linear(nn.Module):
 
 
 def perceptrons(networks, widths, activation, gain=1.0, gated=False):
-    """Linear layers in turn with copies of a module. The same sizes get the same random draws."""
+    """Linear layers with a copy of `activation` between them. Equal sizes get equal weights."""
     torch.manual_seed(0)
     layers = []
     for inputs, outputs in itertools.pairwise(widths[:-1]):
@@ -33,7 +33,7 @@ def perceptrons(networks, widths, activation, gain=1.0, gated=False):
 
 
 def train(optimiser, loss, steps):
-    """`loss()` gives one for each network. Their sum gives each network its own gradient."""
+    """`loss()` returns one loss per network. Their sum gives each network its own gradient."""
     for _ in range(steps):
         optimiser.zero_grad()
         loss().sum().backward()
@@ -48,7 +48,7 @@ def cross_entropy(model, x, y, batch=32):
 
 @torch.no_grad()
 def accuracy(model, x, y):
-    """Each network's, in percent."""
+    """Each network's accuracy, in percent."""
     return 100 * (model(x).argmax(-1) == y).float().mean(1)
 
 

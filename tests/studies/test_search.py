@@ -130,7 +130,7 @@ def test_the_test_rows_are_out_of_reach_until_the_finals(monkeypatch):
 
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_sampled_search_resumes(is_shared, tmp_path, trained, monkeypatch):
-    monkeypatch.setattr("nonlin.studies.sampling._ROUND", 2)
+    monkeypatch.setattr("nonlin.studies.sampling._GROUP_SIZE", 2)
     storage = optuna.storages.InMemoryStorage() if is_shared else None
     options = QUICK | {"units": 2, "candidates": 4, "finalists": 1, "storage": storage}
     search, add = functools.partial(nonlin.search, *blobs(), **options), Store.add
@@ -144,9 +144,9 @@ def test_a_sampled_search_resumes(is_shared, tmp_path, trained, monkeypatch):
         patch.setattr(Store, "add", add_and_interrupt)
         search(store=tmp_path / "runs.db")
     report = search(store=tmp_path / "runs.db")
-    heats = [run.candidate.name for run in trained if run.share == 0.2]
-    assert heats == list(report.candidates)
-    assert len(heats) == 4
+    first_round = [run.candidate.name for run in trained if run.share == 0.2]
+    assert first_round == list(report.candidates)
+    assert len(first_round) == 4
     assert scores(search()) == scores(report)
     if is_shared:
         with pytest.raises(ValueError, match="Optuna study was made with steps 20, not 9"):

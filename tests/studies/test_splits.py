@@ -130,7 +130,7 @@ def test_a_row_copied_to_another_group_or_time_is_left_out(option):
         ({"group": ["a", None] * 150}, "row 2 has no 'group'"),
         ({"group": ROWS, "time": ROWS}, "not both"),
         ({"time": ["01/02/2024", "03/01/2024"] * 150}, "day or the month"),
-        ({"time": ["soon"] * 300}, "'soon', which is no number"),
+        ({"time": ["soon"] * 300}, "'soon', which is neither a number"),
     ],
 )
 def test_a_split_that_cannot_be_made_is_refused(options, message):

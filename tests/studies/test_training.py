@@ -39,8 +39,8 @@ class SwiGLU(nn.Module):
 )
 def test_a_stack_gives_the_results_of_a_plain_torch_loop(peers, hidden):
     task = TableTask(make_dataset(*load_digits(return_X_y=True)), hidden, steps=40)
-    entered = as_candidates(list(peers))
-    runs = [Run(each, seed, lr) for each in entered for seed, lr in [(0, 0.01), (3, 0.002)]]
+    candidates = as_candidates(list(peers))
+    runs = [Run(each, seed, lr) for each in candidates for seed, lr in [(0, 0.01), (3, 0.002)]]
     for run, result in zip(runs, task.train(runs), strict=True):
         curve, accuracy = plain_loop(task, run, peers[run.candidate.name]())
         assert [loss for _, loss in result.curve] == pytest.approx(curve, rel=1e-4)
@@ -49,12 +49,12 @@ def test_a_stack_gives_the_results_of_a_plain_torch_loop(peers, hidden):
 
 def test_a_brief_heat_compiles_nothing_and_scores_as_its_kernels_do():
     task = TableTask(make_dataset(*blobs()), 8, steps=30, metric="log_loss")
-    who = candidate("learned b = 0.7; sigmoid(b * x) * atan(x)")
-    (heat,) = task.train([Run(who, 0, 0.03, tested=False)])
-    assert not who.activation.formula.plans
-    (final,) = task.train([Run(who, 0, 0.03)])
-    assert who.activation.formula.plans
-    assert heat.validation == pytest.approx(final.validation, rel=1e-4)
+    learned = candidate("learned b = 0.7; sigmoid(b * x) * atan(x)")
+    (first_round,) = task.train([Run(learned, 0, 0.03, tested=False)])
+    assert not learned.activation.formula.plans
+    (final,) = task.train([Run(learned, 0, 0.03)])
+    assert learned.activation.formula.plans
+    assert first_round.validation == pytest.approx(final.validation, rel=1e-4)
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
@@ -66,7 +66,7 @@ def test_adam_is_torchs_at_each_networks_rate(has_kernels, monkeypatch):
     theirs = torch.optim.Adam([{"params": rows[i], "lr": lrs[i].item()} for i in range(2)])
     schedule = torch.optim.lr_scheduler.LinearLR(theirs, 1, 0, 9)
     for _ in range(9):
-        ours.descend(stacked.sin().sum())
+        ours.step(stacked.sin().sum())
         theirs.zero_grad()
         torch.stack(rows).sin().sum().backward()
         theirs.step()

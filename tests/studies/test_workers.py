@@ -30,7 +30,7 @@ def train(activation, seed, lr):
         print(text)
     return len(text)
 
-nonlin.studies.sampling._ROUND = 2
+nonlin.studies.sampling._GROUP_SIZE = 2
 nonlin.search(train, units=2, candidates=12, seeds=2, lrs=1, storage="sqlite:///study.db",
               higher_is_better=True)
 """

@@ -14,7 +14,7 @@ _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
 
 def _update() -> Formula:
-    """The new weight and moments, with both corrections for bias moved into `rate` and `floor`."""
+    """The new weight and moments. Both bias corrections are folded into `rate` and `floor`."""
     variables = [Node("input", value=name) for name in ("w", "m", "v", "g", "lr", "rate", "floor")]
     weight, mean, square, gradient, lr, rate, floor = variables
     mean = _BETA1 * mean + (1 - _BETA1) * gradient
@@ -28,7 +28,7 @@ _SEPARATE = [Formula(_UPDATE.variables, [output]) for output in _UPDATE.outputs]
 
 
 class StackedAdam:
-    """torch's Adam with its defaults, and a rate that falls in a line to zero over `steps`."""
+    """torch's default Adam, with a learning rate that decays linearly to zero over `steps`."""
 
     def __init__(self, weights: Sequence[tuple[Tensor, Tensor]], steps: int) -> None:
         """Each weight comes with the learning rates that broadcast against it."""
@@ -40,7 +40,8 @@ class StackedAdam:
         self._steps, self._taken = steps, 0
         self._is_fused = uses_kernel(*self.weights)
 
-    def descend(self, loss: Tensor) -> None:
+    def step(self, loss: Tensor) -> None:
+        """Compute the gradients of `loss`, and update the weights."""
         gradients = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         decay = 1 - self._taken / self._steps
         self._taken += 1

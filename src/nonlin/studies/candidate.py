@@ -1,4 +1,4 @@
-"""An activation as it enters a study: plain or gated, with fixed or learned parameters."""
+"""An activation to be compared: plain or gated, with fixed or learned parameters."""
 
 import functools
 import json
@@ -31,22 +31,23 @@ class Candidate:
     learned: tuple[str, ...] = ()
     # The module that was given, if one was. A user's function gets a copy.
     original: torch.nn.Module | None = None
-    # Why that module is no formula. Only a user's function can train it then.
-    refusal: str | None = None
+    # Why that module is not a formula, if it is not. Then only a user's function can train it.
+    trace_error: str | None = None
 
     @property
     def start(self) -> dict[str, Any]:
+        """The initial values of all parameters."""
         return self.activation.defaults | self.values
 
     @functools.cached_property
     def gain(self) -> float:
-        """A gated unit's is the same, since its other factor has a mean square of 1."""
+        """Gating does not change the gain, since the other factor has a mean square of 1."""
         return gain(self.activation, **self.start)
 
     @functools.cached_property
     def definition(self) -> str:
-        """What it computes, by which a store tells it from a namesake."""
-        if self.refusal is not None:
+        """What it computes, so that a store can tell two candidates with the same name apart."""
+        if self.trace_error is not None:
             return json.dumps({"module": fingerprint(self.original)})
         parts = {"gated": self.gated, "learned": self.learned, "values": self.values}
         return json.dumps({"formula": self.activation.text, **parts}, sort_keys=True)
@@ -56,7 +57,7 @@ class Candidate:
 
 
 def as_candidates(given: Any) -> list[Candidate]:
-    """One for each item of a list, or of a mapping whose keys name them."""
+    """A candidate for each item of a list, or of a mapping from names."""
     if isinstance(given, Mapping):
         found = [replace(candidate(each), name=str(name)) for name, each in given.items()]
     else:
@@ -77,7 +78,7 @@ def candidate(given: Any) -> Candidate:
             return replace(_read(given), original=given)
         except ValueError as error:
             name = given.activation.name if is_plain_module(given) else type(given).__name__
-            return Candidate(name, get("identity"), original=given, refusal=str(error))
+            return Candidate(name, get("identity"), original=given, trace_error=str(error))
     found = _read(given)
     for name, value in found.start.items():
         if value is None:
@@ -90,15 +91,15 @@ def candidate(given: Any) -> Candidate:
 
 def _read(given: Any) -> Candidate:
     if isinstance(given, str):
-        return _of_text(given.strip())
+        return _from_text(given.strip())
     if is_plain_module(given):
-        return _of_module(given)
+        return _from_module(given)
     if getattr(given, "__func__", None) is Activation.gated:
         return Candidate(f"gated {given.__self__.name}", given.__self__, gated=True)
     if getattr(given, "__module__", None) == "nonlin.activations.gated":
-        return _of_text(given.__name__)
+        return _from_text(given.__name__)
     if given is get("prelu"):
-        return _of_text("prelu")
+        return _from_text("prelu")
     if isinstance(given, type) or not callable(given):
         raise ValueError(
             f"An activation is a name, a formula's text, a function or a module, got {given!r}."
@@ -107,11 +108,11 @@ def _read(given: Any) -> Candidate:
     return Candidate(made.name, made)
 
 
-def _of_text(text: str) -> Candidate:
+def _from_text(text: str) -> Candidate:
     if text.lower() in GATES:
         return Candidate(text, get(GATES[text.lower()]), gated=True)
     if prefix := _PREFIX.match(text):
-        rest = replace(_of_text(text[prefix.end() :]), name=text)
+        rest = replace(_from_text(text[prefix.end() :]), name=text)
         if prefix[1].lower() == "gated":
             return replace(rest, gated=True)
         if not rest.activation.defaults:
@@ -122,17 +123,19 @@ def _of_text(text: str) -> Candidate:
     return Candidate(text, found)
 
 
-def _of_module(module: ActivationModule) -> Candidate:
+def _from_module(module: ActivationModule) -> Candidate:
     function, values = module.activation, {}
-    usual = function.defaults | {name: each[0] for name, each in function.options.items()}
-    for name in [name for name in usual if name != "training"]:
+    default_values = function.defaults | {name: each[0] for name, each in function.options.items()}
+    for name in [name for name in default_values if name != "training"]:
         value = getattr(module, name)
         if isinstance(value, torch.Tensor) and value.numel() > 1:
             raise ValueError(
                 f"{function.name} has a {name} for each channel, but the widths here vary. "
                 "Leave out channels, for one value in each layer."
             )
-        if (value := value.item() if isinstance(value, torch.Tensor) else value) != usual[name]:
+        if (value := value.item() if isinstance(value, torch.Tensor) else value) != default_values[
+            name
+        ]:
             values[name] = value
     learned = tuple(name for name, _ in module.named_parameters())
     arguments = ", ".join(f"{name}={value}" for name, value in values.items())

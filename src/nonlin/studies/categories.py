@@ -1,13 +1,13 @@
-"""Which spellings in a column of text are one category, and which marks are missing values."""
+"""Deciding which spellings in a text column are one category, and which are missing values."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
-from nonlin.studies.columns import MISSING_MARKS, folded
+from nonlin.studies.columns import MISSING_MARKS, casefolded
 
-# With fewer rows, a spelling may be a slip.
+# A spelling with fewer rows may be a typo.
 RARE = 5
 _SIGNIFICANCE = 0.01
 
@@ -15,12 +15,12 @@ _SIGNIFICANCE = 0.01
 def merged_spellings(
     name: str, column: np.ndarray, target: np.ndarray, is_classification: bool, as_written: bool
 ) -> np.ndarray:
-    """A feature with Red, red and RED as one value, and with "" for every mark of a missing one.
+    """Merge Red, red and RED in a feature, and turn marks of a missing value into "".
 
-    Spellings stay apart if the target differs between them, or if they are wanted `as_written`.
+    Spellings stay apart if the target differs between them, or if `as_written` is set.
     """
     counts = Counter(column)
-    groups = _by_folded(counts)
+    groups = _group_spellings(counts)
     alpha = _SIGNIFICANCE / max(1, sum(len(each) > 1 for each in groups.values()))
     are_words = _are_words(groups)
     merged: dict[str, str] = {}
@@ -38,9 +38,9 @@ def merged_spellings(
 
 
 def class_labels(name: str, column: np.ndarray, as_written: bool) -> tuple[np.ndarray, list[str]]:
-    """A target with "" where it is missing, and notes. Its spellings are never merged."""
+    """The target with "" where it is missing, and warnings. Spellings are never merged."""
     counts = Counter(column)
-    groups = _by_folded(counts)
+    groups = _group_spellings(counts)
     marks = [each for each in groups.pop("", []) if each]
     notes = []
     for spellings in (each for each in groups.values() if len(each) > 1):
@@ -48,7 +48,7 @@ def class_labels(name: str, column: np.ndarray, as_written: bool) -> tuple[np.nd
             raise _unclear_case(name, spellings)
         notes.append(f"These classes of {name} differ only by letter case: {spellings!r:.200}")
 
-    # Beside + and 0, or EU and APAC, a mark looks like the other classes. Beside words it does not.
+    # Among classes such as + and 0, or EU and APAC, a mark may be a class. Among words it is not.
     others = [each for spellings in groups.values() for each in spellings]
     fits_in = len(others) < 2 or not any(len(each) > 2 and not each.isupper() for each in others)
     least = RARE if fits_in else max(RARE, min(counts[each] for each in others) / 2)
@@ -60,16 +60,16 @@ def class_labels(name: str, column: np.ndarray, as_written: bool) -> tuple[np.nd
     return np.where(np.isin(column, [m for m in marks if m not in classes]), "", column), notes
 
 
-def _by_folded(spellings: Iterable[str]) -> dict[str, list[str]]:
+def _group_spellings(spellings: Iterable[str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for spelling in spellings:
-        key = folded(spelling)
+        key = casefolded(spelling)
         groups["" if key in MISSING_MARKS else key].append(spelling)
     return dict(groups)
 
 
 def _are_words(groups: dict[str, list[str]]) -> bool:
-    """As against codes such as Aa, mW or AaBb, in which case usually carries meaning."""
+    """Whether these are words, and not codes such as Aa or mW, whose case has meaning."""
 
     def is_irregular(text: str) -> bool:
         return text not in (text.lower(), text.upper(), text.title(), text.capitalize())
@@ -80,7 +80,7 @@ def _are_words(groups: dict[str, list[str]]) -> bool:
 
 
 def _p_value(samples: list[np.ndarray], is_classification: bool) -> float:
-    """Of the hypothesis that the samples have one distribution."""
+    """The p-value of the hypothesis that the samples have the same distribution."""
     from scipy import stats
 
     values = np.unique(np.concatenate(samples))

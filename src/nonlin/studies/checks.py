@@ -1,4 +1,4 @@
-"""Refusing bad arguments and missing packages before any training starts."""
+"""Validating arguments and installed packages before any training starts."""
 
 import math
 import numbers
@@ -14,10 +14,13 @@ def require(*packages: str) -> None:
         )
 
 
-def count(name: str, value: Any, least: int, most: int) -> int:
+def count(name: str, value: Any, minimum: int, maximum: int) -> int:
+    """`value` as an int, if it is an integer within the bounds."""
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not (is_whole and least <= value <= most):
-        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}.")
+    if not (is_whole and minimum <= value <= maximum):
+        raise ValueError(
+            f"{name} must be a whole number from {minimum} to {maximum:,}, got {value!r}."
+        )
     return int(value)
 
 
@@ -27,7 +30,7 @@ def one_of(name: str, value: Any, choices: Iterable[str]) -> None:
 
 
 def listed(values: Any) -> list[Any]:
-    """A lone value stands for a list of one."""
+    """`values` as a list. A single value becomes a list of one."""
     is_many = isinstance(values, Iterable) and not isinstance(values, str)
     return list(values) if is_many else [values]
 

@@ -28,48 +28,50 @@ def compare(
     progress: bool | None = None,
     **options: Any,
 ) -> Comparison:
-    """Train with each activation on equal terms, and say whether any is better.
+    """Train with each activation under equal conditions, and test whether any is better.
 
     Args:
         data: Rows of features, with `y`; named columns or a table's file, with `target=`; a text
             file; or a function `train(activation, seed, lr) -> score`. By default, two spirals.
         activations: Names, formula text, functions, modules or activations, or a dict that names
             them. Text may start with "gated" or "learned".
-        baseline: One of their names. Each other is tested against it alone, and the winner is
-            the best that beats it.
+        baseline: The name of one activation. The others are tested only against it, and the winner
+            is the best that beats it.
         seeds: Runs at each learning rate: 10, or 5 for text.
-        lrs: The learning rates from which each activation gets its own.
+        lrs: The learning rates to try. Each activation is tested at its best one.
         store: An SQLite file that keeps every finished run. The same call resumes from it.
         jobs: The number of joblib workers.
         progress: Whether to show progress. By default, in a terminal or a notebook.
-        **options: The task's own. For a table: target, hidden, steps, batch, metric, kind,
+        **options: Task options. For a table: target, hidden, steps, batch, metric, kind,
             categorical, numeric, ignore, group, time. For text: width, layers, context, steps,
-            batch. For either file: encoding. For a function: higher_is_better, which it needs,
-            and version.
+            batch. For either file: encoding. For a function: higher_is_better, which is
+            required, and version.
     """
     require("scipy", "joblib")
-    entered = as_candidates(activations)
+    candidates = as_candidates(activations)
     if baseline is not None:
-        one_of("baseline", baseline, [each.name for each in entered])
+        one_of("baseline", baseline, [each.name for each in candidates])
     task = make_task(data, y, options, store)
     rates, used_seeds = grid(task, lrs, seeds)
-    for candidate in entered:
+    for candidate in candidates:
         task.check(candidate)
     with Runner(task, store, jobs, progress) as runner:
-        ranked = contest(runner, entered, rates, used_seeds)
-    return Comparison(runner, entered, ranked, rates, [] if baseline is None else [baseline])
+        ranked = run_sweeps(runner, candidates, rates, used_seeds)
+    return Comparison(runner, candidates, ranked, rates, [] if baseline is None else [baseline])
 
 
 def grid(task: Task, lrs: Any, seeds: int | None) -> tuple[list[float], range]:
+    """The validated learning rates and seeds, with the task's defaults."""
     rates = rate_grid(task.lrs if lrs is None else lrs)
     count("The number of learning rates", len(rates), 1, 100)
     return rates, range(count("seeds", task.seeds if seeds is None else seeds, 2, 1000))
 
 
-def contest(
-    runner: Runner, entered: Sequence[Candidate], lrs: Sequence[float], seeds: Sequence[int]
+def run_sweeps(
+    runner: Runner, candidates: Sequence[Candidate], lrs: Sequence[float], seeds: Sequence[int]
 ) -> list[RateSweep]:
-    runs = [Run(each, seed, lr) for each in entered for lr in lrs for seed in seeds]
+    """Train every candidate at every rate and seed. The best comes first."""
+    runs = [Run(each, seed, lr) for each in candidates for lr in lrs for seed in seeds]
     results = iter(runner.results(runs, "Training"))
-    grids = {each.name: [[next(results) for _ in seeds] for _ in lrs] for each in entered}
-    return sweeps(grids, 1 if runner.task.higher_is_better else -1)
+    grids = {each.name: [[next(results) for _ in seeds] for _ in lrs] for each in candidates}
+    return sweeps(grids, runner.task.sign)

@@ -1,4 +1,4 @@
-"""A table's features and target, checked, from arrays or from named columns."""
+"""A table's validated features and target, from arrays or from named columns."""
 
 import hashlib
 import json
@@ -13,16 +13,16 @@ from nonlin.studies.checks import listed, one_of
 from nonlin.studies.columns import (
     any_decimal_commas,
     as_array,
-    folded,
+    casefolded,
     is_missing,
     is_text,
     read_column,
 )
 from nonlin.studies.dates import as_seconds
 from nonlin.studies.delimited import Columns
-from nonlin.studies.repeats import first_alike, has_copies, identifies_rows
+from nonlin.studies.repeats import first_equal_row, has_copies, identifies_rows
 
-FEWEST_ROWS, MOST_CLASSES = 50, 1000
+MIN_ROWS, MAX_CLASSES = 50, 1000
 
 
 @dataclass(frozen=True)
@@ -122,15 +122,15 @@ def make_dataset(
 
 
 def _check_rows(count: int, what: str) -> None:
-    if count < FEWEST_ROWS:
+    if count < MIN_ROWS:
         raise ValueError(
             f"Too few rows: {count} {what}, and training, validation and test need at least "
-            f"{FEWEST_ROWS} between them."
+            f"{MIN_ROWS} between them."
         )
 
 
 def _groups(option: str, given: Any, cells: dict[str, np.ndarray], kept: np.ndarray) -> np.ndarray:
-    """A number for each kept row's group or time. A named column leaves `cells`."""
+    """The index of each kept row's group or time. A named column is removed from `cells`."""
     is_name = isinstance(given, str | int)
     name = _find(given, cells) if is_name else option
     column = cells.pop(name) if is_name else as_array(given)
@@ -139,7 +139,9 @@ def _groups(option: str, given: Any, cells: dict[str, np.ndarray], kept: np.ndar
     column = read_column(name, column, categorical=option == "group")[kept]
     if is_text(column):
         column = (
-            as_seconds(name, column) if option == "time" else np.frompyfunc(folded, 1, 1)(column)
+            as_seconds(name, column)
+            if option == "time"
+            else np.frompyfunc(casefolded, 1, 1)(column)
         )
     if (missing := is_missing(column)).any():
         row = np.flatnonzero(kept)[missing][0] + 1
@@ -150,25 +152,25 @@ def _groups(option: str, given: Any, cells: dict[str, np.ndarray], kept: np.ndar
 def _identifiers(features: dict[str, np.ndarray], declared: set[str]) -> list[str]:
     if not features:
         return []
-    firsts = first_alike(features.values())
+    firsts = first_equal_row(features.values())
     # A copied row repeats its ID too.
     rows = np.unique(firsts) if has_copies(features.values(), firsts) else slice(None)
     return [
         name
         for name, column in features.items()
-        if name not in declared and len(column[rows]) >= FEWEST_ROWS
+        if name not in declared and len(column[rows]) >= MIN_ROWS
         if identifies_rows(name, column[rows])
     ]
 
 
 def _with_identical_rows_together(dataset: Dataset) -> Dataset:
     columns = dataset.features.values()
-    firsts = first_alike(columns)
+    firsts = first_equal_row(columns)
     distinct, groups = np.unique(firsts, return_inverse=True)
     if len(distinct) == len(firsts):
         return dataset
-    if len(distinct) >= FEWEST_ROWS or has_copies(columns, firsts):
-        _check_rows(len(distinct), "are distinct, the others being identical to them")
+    if len(distinct) >= MIN_ROWS or has_copies(columns, firsts):
+        _check_rows(len(distinct), "are distinct (the rest are duplicates)")
         return replace(dataset, groups=groups, split_by="distinct row")
     note = (
         f"The inputs take only {len(distinct)} distinct values, so identical rows are on every "
@@ -178,8 +180,8 @@ def _with_identical_rows_together(dataset: Dataset) -> Dataset:
 
 
 def _without_copies(dataset: Dataset, groups: np.ndarray) -> Dataset:
-    """A row that is in several groups, or at several times, stays in the first."""
-    firsts = first_alike(dataset.features.values())
+    """Keep a row that occurs in several groups, or at several times, only in the first."""
+    firsts = first_equal_row(dataset.features.values())
     earliest = groups.copy()
     np.minimum.at(earliest, firsts, groups)
     kept = groups == earliest[firsts]
@@ -219,7 +221,7 @@ def _named_columns(data: Any) -> dict[str, np.ndarray]:
 def _find(name: object, columns: Mapping[str, Any]) -> str:
     if str(name) in columns:
         return str(name)
-    alike = [each for each in columns if folded(each) == folded(name)]
+    alike = [each for each in columns if casefolded(each) == casefolded(name)]
     if len(alike) != 1:
         raise ValueError(f"No column is called {name!r}. {_choices(columns)}")
     return alike[0]
@@ -239,19 +241,19 @@ def _target(name: str, labels: np.ndarray, kind: str | None) -> tuple[np.ndarray
         raise ValueError(f"Regression needs numbers, but {name!r} has text such as {values[0]!r}.")
     if kind == "regression" or (kind is None and not _are_classes(values, len(labels))):
         return labels, None
-    if len(values) > min(MOST_CLASSES, len(labels) // 5):
+    if len(values) > min(MAX_CLASSES, len(labels) // 5):
         raise ValueError(
             f"{name!r} has {len(values):,} classes in {len(labels):,} rows. Classification needs "
-            f"5 rows for each on average, and at most {MOST_CLASSES:,}. Is it the right column, "
+            f"5 rows for each on average, and at most {MAX_CLASSES:,}. Is it the right column, "
             "or is the kind regression?"
         )
-    if is_text(values):  # Letter case has no say in a class's number.
-        codes = np.argsort(np.argsort([*map(folded, values)], kind="stable"))[codes]
+    if is_text(values):  # Class numbers do not depend on letter case.
+        codes = np.argsort(np.argsort([*map(casefolded, values)], kind="stable"))[codes]
     return codes, len(values)
 
 
 def _are_classes(values: np.ndarray, rows: int) -> bool:
-    """Text, a few whole numbers, or well-filled codes that count up from 0 or 1."""
+    """True for text, for a few integers, or for consecutive codes from 0 or 1 with many rows."""
     if is_text(values):
         return True
     are_codes = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1

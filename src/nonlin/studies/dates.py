@@ -1,4 +1,4 @@
-"""Dates as spreadsheets write them, and their order."""
+"""Parsing dates as spreadsheets write them."""
 
 import re
 from datetime import UTC, datetime
@@ -10,14 +10,14 @@ _CLOCK = re.compile(r",? ?(\d\d?):(\d\d)(?::(\d\d))? ?([ap]m)?", re.IGNORECASE)
 
 
 def as_seconds(name: str, texts: np.ndarray) -> np.ndarray:
-    """Since 1970, and NaN for "". A date that may be read in two ways is refused."""
+    """Seconds since 1970, and NaN for "". An ambiguous date is an error."""
     distinct = [text for text in dict.fromkeys(texts) if text]
     readings = [[_seconds(text, day_first) for text in distinct] for day_first in (True, False)]
     best = min(readings, key=lambda reading: reading.count(None))
     if None in best:
         raise ValueError(
-            f"Column {name!r} has {distinct[best.index(None)][:40]!r}, which is no number, and no "
-            "date with a year of four digits. Write dates as 2008-02-13."
+            f"Column {name!r} has {distinct[best.index(None)][:40]!r}, which is neither a number "
+            "nor a date with a four-digit year. Write dates as 2008-02-13."
         )
     for text, first, second in zip(distinct, *readings, strict=True):
         if first != second and None not in readings[0] and None not in readings[1]:

@@ -1,4 +1,4 @@
-"""The table in a CSV file's text, without the titles and footers that people put around it."""
+"""Parsing a CSV file, skipping the titles and footers that people put around the table."""
 
 import csv
 import itertools
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Of two that fit equally the earlier is taken, since numbers and names often hold commas.
+# Ties go to the earlier separator, since numbers and names often contain commas.
 _SEPARATORS = "\t;|,"
 _SAMPLED_ROWS = 200
-# The most rows above the header, and below the table.
+# The maximum number of title rows, and of footer rows.
 _MARGIN = 20
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
 _FOOTER_LABEL = re.compile(r"(grand )?(total|sum|mean|average)s?|.*\w:", re.IGNORECASE)
@@ -64,13 +64,13 @@ def parse_table(text: str, file: str) -> Columns:
 
 
 def _rows(text: str, separator: str, file: str) -> Iterator[Row]:
-    """Those that are not empty."""
+    """The non-empty rows."""
     lines = (found[0] for found in re.finditer(r".*\n|.+", text))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
-            if reader.line_num - line > 2 and _swallows_rows(cells, separator):
+            if reader.line_num - line > 2 and _joins_rows(cells, separator):
                 raise csv.Error(f"a quote joins it to the rows up to line {reader.line_num}")
             if "".join(cells).strip():
                 yield Row(line, cells)
@@ -79,14 +79,14 @@ def _rows(text: str, separator: str, file: str) -> Iterator[Row]:
         raise ValueError(f"Cannot read line {line} of {file}: {error}. {_QUOTING}") from None
 
 
-def _swallows_rows(cells: list[str], separator: str) -> bool:
-    """Between two stray quotes, every line has a whole row's separators."""
+def _joins_rows(cells: list[str], separator: str) -> bool:
+    """Whether stray quotes have joined several rows: each line has a full row's separators."""
     lines = filter(None, separator.join(cells).split("\n"))
     return len(cells) > 1 and all(line.count(separator) == len(cells) - 1 for line in lines)
 
 
 def _fit(text: str, separator: str) -> int:
-    """How many of the first rows it cuts into the same number of cells."""
+    """How many of the first rows the separator splits into the same number of cells."""
     widths: Counter[int] = Counter()
     with suppress(ValueError):
         for row in itertools.islice(_rows(text, separator, ""), _SAMPLED_ROWS):
@@ -95,13 +95,13 @@ def _fit(text: str, separator: str) -> int:
 
 
 def _find_header(rows: list[Row], file: str) -> int:
-    """The first row that fills the usual columns. One of them may go without a name."""
+    """The index of the first row that fills the table's columns. One column may have no name."""
     sample = rows[:_SAMPLED_ROWS]
     counts = Counter(index for row in sample for index in row.filled)
     usual = {index for index, count in counts.items() if 2 * count > len(sample)}
     for index, row in enumerate(rows[: _MARGIN + 1]):
         unnamed = usual - row.filled
-        # Two cells alone, such as "Exported:" and a date, are a title's.
+        # A row with only two cells, such as "Exported:" and a date, is a title.
         if len(row.filled) >= (2 if unnamed <= {0} else 3) and len(unnamed) <= 1:
             return index
     raise ValueError(
@@ -111,7 +111,7 @@ def _find_header(rows: list[Row], file: str) -> int:
 
 
 def _ends_in_footer(body: list[Row], width: int) -> bool:
-    """A short row, a lone cell that a spreadsheet has padded, or one under "Total" or "Source:"."""
+    """Whether the last row is short, has one filled cell, or starts with a label like "Total"."""
     last = body[-1]
     if len(last.cells) < width or len(last.filled) == 1:
         return True

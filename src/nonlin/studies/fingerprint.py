@@ -1,4 +1,4 @@
-"""A digest of a user's function and all that it reads, by which a store knows that it changed."""
+"""A digest of a user's function and everything it reads, so that a store can detect changes."""
 
 import copyreg
 import dis
@@ -40,11 +40,11 @@ _BOOKKEEPING |= {"__annotations__", "__annotate_func__", "__annotations_cache__"
 
 
 def fingerprint(value: Any) -> str:
-    """The same in every process for the same code and data. Installed libraries go by name."""
+    """A digest that is stable across processes. Installed libraries count only by name."""
     walk = _Walk()
     try:
         return walk.digest(value)
-    except Exception as error:  # An object may refuse to be copied in any way.
+    except Exception as error:  # Copying an object can raise any exception.
         raise ValueError(
             f"Cannot tell whether {' > '.join(walk.path[:6]) or 'the function'} has changed since "
             f'runs were stored ({error}). Pass version="1", and change it with the function or '
@@ -54,9 +54,9 @@ def fingerprint(value: Any) -> str:
 
 class _Walk:
     def __init__(self) -> None:
-        # The names that lead to the value at hand.
+        # The names that lead to the current value, for error messages.
         self.path: list[str] = []
-        # The value is held, so that its id is not used again.
+        # Each value is kept alive, so that its id is not reused.
         self._seen: dict[int, tuple[Any, str]] = {}
 
     def digest(self, value: Any) -> str:
@@ -100,7 +100,7 @@ class _Walk:
             return value.__name__
         if inspect.getattr_static(value, "__wrapped__", None) is not None:
             return [kind.__name__, self.digest(value.__wrapped__)]
-        # Anything else says what it holds as it would to `copy`.
+        # For anything else, use the state that `copy` would.
         reduce = copyreg.dispatch_table.get(kind)
         state = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(state, str):
@@ -141,7 +141,7 @@ class _Walk:
             read += _variables(function).items()
             read += [*enumerate(function.__defaults__ or ()), *vars(function).items()]
             read += (function.__kwdefaults__ or {}).items()
-            # A file may have been edited since it was imported, so its code is the safer guide.
+            # The file may have been edited since it was imported, so prefer the bytecode.
             source = (not self.path and _source(function)) or self.digest(function.__code__)
             texts = [each.argval for each in _instructions(function.__code__) if _is_text(each)]
         simple = sorted(repr(pair) for pair in read if isinstance(pair[1], _SIMPLE))
@@ -155,7 +155,7 @@ class _Walk:
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
-    """What it reads from outside. A count that it keeps, or a log that it extends, is no input."""
+    """The globals and closure variables that it reads, except counters and appended-to logs."""
     instructions = list(_instructions(function.__code__))
     closure, found = _closure(function), {}
     for each, following in itertools.pairwise(instructions):
@@ -187,7 +187,7 @@ def _closure(function: FunctionType) -> dict[str, Any]:
 
 
 def _imported(name: str) -> dict[str, ModuleType]:
-    """A module of the user's that a function imports when it runs."""
+    """The module, if it is the user's own and not an installed library."""
     spec = importlib.util.find_spec(name.partition(".")[0]) if name else None
     if spec is None:
         raise ImportError(f"it imports {name or '.'}, which cannot be found from here")
@@ -196,7 +196,7 @@ def _imported(name: str) -> dict[str, ModuleType]:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of its inner functions and comprehensions."""
+    """The instructions, including those of nested functions and comprehensions."""
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -217,7 +217,7 @@ def _source(function: FunctionType) -> str | None:
 
 
 def _named_by(text: str) -> Iterable[str]:
-    """The contents of the environment variable, and of the file of settings or data."""
+    """The value of the environment variable, or digest of the input file, that `text` names."""
     if text.isidentifier() and text in os.environ:
         yield os.environ[text]
     if text.lower().endswith(_INPUT_SUFFIXES) and os.path.isfile(text):
@@ -226,7 +226,10 @@ def _named_by(text: str) -> Iterable[str]:
 
 
 def _is_import(name: object, value: Any) -> bool:
-    """A library's module, or its class or function under its own name. The source shows these."""
+    """Whether it is a library's module, or its class or function under the original name.
+
+    The function's source already covers these.
+    """
     return _is_library(value) and (isinstance(value, ModuleType) or value.__name__ == name)
 
 

@@ -23,10 +23,10 @@ class FunctionTask(Task):
         higher_is_better: bool | None = None,
         version: str | None = None,
     ) -> None:
-        """A `version` stands for the function in a store, in place of its fingerprint."""
+        """If `version` is given, a store uses it instead of the function's fingerprint."""
         if higher_is_better not in (True, False):
             raise ValueError(
-                "Say which way the function's score runs: higher_is_better=True for an accuracy, "
+                "A function needs a direction: pass higher_is_better=True for an accuracy, "
                 f"or higher_is_better=False for a loss. Got {higher_is_better!r}."
             )
         self.function, self.higher_is_better = function, bool(higher_is_better)
@@ -37,12 +37,12 @@ class FunctionTask(Task):
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:  # type: ignore[override]
-        """Only a store asks for these, so without one a function may read anything."""
+        """Computed only for a store. Without one, the function needs no fingerprint."""
         version = fingerprint(self.function) if self.version is None else str(self.version)
         return {"task": "function", "function": version}
 
     def check(self, candidate: Candidate) -> None:
-        """Initialisation is the function's own affair."""
+        """Accept any candidate: the function builds and initialises its own model."""
 
     def train(self, runs: Sequence[Run]) -> list[Result]:
         (run,) = runs
@@ -63,6 +63,7 @@ class FunctionTask(Task):
 
 
 def _argument(candidate: Candidate) -> Callable[..., Any]:
+    """What the user's function gets as `activation`."""
     if candidate.original is not None:
         return copy.deepcopy(candidate.original)
     if not candidate.values and not candidate.learned:

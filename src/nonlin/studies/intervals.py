@@ -1,4 +1,4 @@
-"""Confidence intervals that allow for the luck of seeds, of test data and of learning rates."""
+"""Confidence intervals that cover the randomness of seeds, test data and rate tuning."""
 
 import math
 from typing import NamedTuple
@@ -19,19 +19,19 @@ class Interval(NamedTuple):
     def is_detectable(self) -> bool:
         return self.low > 0 or self.high < 0
 
-    def within(self, low: float, high: float) -> "Interval":
+    def clipped(self, low: float, high: float) -> "Interval":
         return Interval(*np.clip(self, low, high).tolist())
 
-    def turned(self, sign: int) -> "Interval":
+    def signed(self, sign: int) -> "Interval":
         return Interval(sign * self.mean, *sorted([sign * self.low, sign * self.high]))
 
 
 def interval(values: np.ndarray, alpha: float) -> Interval:
-    """For the mean of a table of seeds by test blocks, both taken as random samples.
+    """The interval for the mean of a (seeds, test blocks) array. Both axes are random samples.
 
-    Seeds alone would miss that all of them share one test set. Each gives a Student's interval,
-    and their squares add (Banerjee, 1961): Welch's rule is too bold with two or three seeds.
-    Their interaction is counted twice, on the safe side.
+    Seeds alone would miss that all of them share one test set. Each axis gives a t interval,
+    and these add in quadrature (Banerjee, 1961), since Welch's is too narrow with two or three
+    seeds. The interaction is counted twice, which is conservative.
     """
     from scipy.special import stdtrit
 
@@ -44,7 +44,7 @@ def interval(values: np.ndarray, alpha: float) -> Interval:
 def difference(first: RateSweep, second: RateSweep, alpha: float) -> Interval:
     """First minus second, paired by seed and block.
 
-    A lead has to hold against every rate that the other might as well have been tuned to.
+    An advantage must hold against every rate that tuning could have picked for the other.
     """
     if first.failed or second.failed:
         return Interval(*[first.score - second.score] * 3)

@@ -49,9 +49,7 @@ def shapes(x: np.ndarray, lines: Mapping[str, np.ndarray]) -> Figure:
         axes.set(xlabel="x", ylim=(-4, 4))
         _finish(figure, axes)
 
-    return Figure(
-        "The functions", draw, "Each times its gain, with parameters as they start.", _SIZE
-    )
+    return Figure("The functions", draw, "Each times its gain, with initial parameters.", _SIZE)
 
 
 def _finish(figure: Any, axes: Any) -> None:

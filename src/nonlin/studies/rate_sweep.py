@@ -1,4 +1,4 @@
-"""One activation's runs over a grid of learning rates and seeds, and the rate that suits it."""
+"""One activation's runs over a grid of learning rates and seeds, and its best rate."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _CLOSE = 3
 
 @dataclass(frozen=True)
 class RateSweep:
-    """Arrays are indexed by rate and seed. Their scores are turned so that higher is better."""
+    """Arrays are indexed by rate and seed. Scores are signed so that higher is better."""
 
     name: str
     results: Sequence[Sequence[Result]]
@@ -25,7 +25,7 @@ class RateSweep:
 
     @property
     def best(self) -> int:
-        """Of the rates with the fewest diverged runs, the best on the validation data."""
+        """The index of the best rate on validation data, among those that diverged least often."""
         return int(np.lexsort((-self.validation.mean(1), self.diverged.sum(1)))[0])
 
     @property
@@ -46,11 +46,11 @@ class RateSweep:
 
 def sweeps(grids: dict[str, list[list[Result]]], sign: int) -> list[RateSweep]:
     """Best first. A diverged run counts as the worst run of all that did not diverge."""
-    sound = [run for grid in grids.values() for row in grid for run in row if not run.diverged]
-    if len({len(run.test) for run in sound}) > 1:
+    stable = [run for grid in grids.values() for row in grid for run in row if not run.diverged]
+    if len({len(run.test) for run in stable}) > 1:
         raise ValueError("train must return the same kind of result every time.")
-    worst = min(sound, key=lambda run: (sign * _test(run)).mean(), default=Result(0.0))
-    lowest = min(sound, key=lambda run: sign * (run.validation or 0), default=worst).validation
+    worst = min(stable, key=lambda run: (sign * _test(run)).mean(), default=Result(0.0))
+    lowest = min(stable, key=lambda run: sign * (run.validation or 0), default=worst).validation
 
     def sweep(name: str, grid: list[list[Result]]) -> RateSweep:
         diverged = np.array([[run.diverged for run in row] for row in grid])
@@ -63,5 +63,5 @@ def sweeps(grids: dict[str, list[list[Result]]], sign: int) -> list[RateSweep]:
 
 
 def _test(run: Result) -> np.ndarray:
-    """A function's only score stands for both."""
+    """The test scores or, if a function returns only one score, that score."""
     return np.array(run.test or run.validation, dtype=float, ndmin=1)

@@ -1,4 +1,4 @@
-"""Files as text, or as named columns of cells."""
+"""Reading files as text, or as named columns of cells."""
 
 import shutil
 import tempfile
@@ -13,7 +13,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
 _MOST_BYTES = 10**9
 _PARQUET_MARK = b"PAR1"
 _OFFLINE: dict = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-# Types are decided later, where a doubt can become a message.
+# All cells are read as text, so that `read_column` decides their types and reports doubts.
 _PARQUET = "SELECT CAST(COLUMNS(*) AS VARCHAR) FROM read_parquet(?)"
 
 

@@ -1,4 +1,4 @@
-"""Identical rows, and columns that number the rows. Either would let a network cheat the test."""
+"""Detecting duplicate rows and ID columns. Either would leak the test data."""
 
 import re
 from collections.abc import Collection
@@ -8,12 +8,12 @@ import numpy as np
 from nonlin.studies.columns import is_text
 
 _ID_NAME = re.compile(r"|index|unnamed: 0|__index_level_0__|(.*[\W_])?id")
-# Rows are copies if two match this many times as often as independent columns would make them.
+# Rows are copies if they match this many times more often than independent columns would.
 _BEYOND_CHANCE = 100
 
 
-def first_alike(columns: Collection[np.ndarray]) -> np.ndarray:
-    """For each row, the index of the first that equals it in every column."""
+def first_equal_row(columns: Collection[np.ndarray]) -> np.ndarray:
+    """For each row, the index of the first row that equals it in every column."""
     rows = len(next(iter(columns)))
     codes = np.zeros(rows, np.int64)
     for column in columns:
@@ -37,7 +37,7 @@ def _chance_of_a_match(column: np.ndarray) -> float:
 
 
 def identifies_rows(name: str, column: np.ndarray) -> bool:
-    """In a table that is or once was sorted, a row's number gives the target away."""
+    """Whether the column is an ID. In a table that was ever sorted, an ID leaks the target."""
     if is_text(column):
         return 2 * len(set(column)) > len(column)
     known = column[~np.isnan(column)]
@@ -50,7 +50,7 @@ def identifies_rows(name: str, column: np.ndarray) -> bool:
     if (values % 1).any() or np.abs(values).max() >= 2**62:
         return False
     steps = np.diff(known)
-    # It may start again, where tables were joined.
+    # The count may restart where tables were concatenated.
     if np.mean(np.abs(steps) == 1) > 0.9 and abs(np.sign(steps).mean()) > 0.9:
         return True
     # Measured values that lay so close together would repeat.

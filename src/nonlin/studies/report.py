@@ -1,4 +1,4 @@
-"""What a comparison found."""
+"""The report of `nonlin.compare`."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from nonlin.studies.task import Task
 
 
 @dataclass(frozen=True)
-class Entry:
+class ActivationResult:
     """One activation at its tuned learning rate, in the task's own metric."""
 
     name: str
@@ -41,7 +41,7 @@ class Entry:
 
 
 class Comparison(Report):
-    """`ranking` has the names, best first. `winner` is one only if the data support it."""
+    """`ranking` has the names, best first. `winner` is None unless its lead is significant."""
 
     title = "Which activation suits this task?"
     tables_before_figures = 3
@@ -49,7 +49,7 @@ class Comparison(Report):
     def __init__(
         self,
         runner: Runner,
-        entered: Sequence[Candidate],
+        candidates: Sequence[Candidate],
         ranked: Sequence[RateSweep],
         lrs: Sequence[float],
         baselines: Sequence[str] = (),
@@ -62,8 +62,8 @@ class Comparison(Report):
         self.guess = None if task.guess is None else statistics.fmean(task.guess)
         self.description, self.metric, self.lrs = task.description, task.metric, list(lrs)
         self.higher_is_better, self._has_steps = task.higher_is_better, task.has_steps
-        self._sign = 1 if task.higher_is_better else -1
-        sizes = {each.name: task.parameters(each) for each in entered}
+        self._sign = task.sign
+        sizes = {each.name: task.parameters(each) for each in candidates}
         self.entries = [self._entry(each, sizes[each.name]) for each in ranked]
         self.ranking = [each.name for each in ranked]
         self.seeds = len(ranked[0].results[0])
@@ -76,13 +76,13 @@ class Comparison(Report):
             else itertools.combinations(self.ranking, 2)
         )
         self._has_test = any(run.test for each in ranked for row in each.results for run in row)
-        # Bonferroni's correction. A score that also chose the rate had that many more chances.
+        # Bonferroni's correction. If the same score also tuned the rate, each rate is another test.
         alpha = ALPHA / len(pairs) / (1 if self._has_test else len(lrs))
         by_name = {each.name: each for each in ranked}
         leads = {pair: difference(by_name[pair[0]], by_name[pair[1]], alpha) for pair in pairs}
         widest = self._range[1] - self._range[0]
         self.differences = {
-            pair: lead.turned(self._sign).within(-widest, widest) for pair, lead in leads.items()
+            pair: lead.signed(self._sign).clipped(-widest, widest) for pair, lead in leads.items()
         }
         learners = [each.name for each in ranked if self._beats_guessing(each, task, len(ranked))]
         self.winner = next((name for name in learners if self._wins(name, leads)), None)
@@ -95,27 +95,27 @@ class Comparison(Report):
         )
 
     def _beats_guessing(self, sweep: RateSweep, task: Task, tried: int) -> bool:
-        """Otherwise the activation that learns least would win on noise, by overfitting least."""
+        """Without this test, the activation that overfits least would win on pure noise."""
         if task.guess is None or sweep.failed:
             return not sweep.failed
         lead = sweep.test[sweep.best] - self._sign * np.array(task.guess)
         return interval(lead, ALPHA / tried).low > 0
 
-    def _entry(self, sweep: RateSweep, parameters: int | None) -> Entry:
+    def _entry(self, sweep: RateSweep, parameters: int | None) -> ActivationResult:
         best, sign = sweep.best, self._sign
-        sound = [run for run in sweep.results[best] if not run.diverged]
+        stable = [run for run in sweep.results[best] if not run.diverged]
         scores = sweep.test[best] * (math.nan if sweep.failed else sign)
-        gaps = [sign * (r.train - statistics.fmean(r.test)) for r in sound if r.train is not None]
-        steps = zip(*(run.curve for run in sound), strict=False)
+        gaps = [sign * (r.train - statistics.fmean(r.test)) for r in stable if r.train is not None]
+        steps = zip(*(run.curve for run in stable), strict=False)
         validation = np.where(sweep.diverged.all(1), np.nan, sweep.validation.mean(1))
-        return Entry(
+        return ActivationResult(
             sweep.name,
             self.lrs[best],
-            *interval(scores, ALPHA).within(*self._range),
+            *interval(scores, ALPHA).clipped(*self._range),
             gap=_mean(gaps),
             diverged=int(sweep.diverged[best].sum()),
             parameters=parameters,
-            seconds=_mean(run.seconds for run in sound if run.seconds is not None),
+            seconds=_mean(run.seconds for run in stable if run.seconds is not None),
             test_by_seed=scores.mean(1).tolist(),
             validation_by_lr=(sign * validation).tolist(),
             diverged_by_lr=sweep.diverged.sum(1).tolist(),
@@ -134,7 +134,7 @@ class Comparison(Report):
             if len(self.lrs) > 1 and (names := [each.name for each in tuned if each.lr == lr]):
                 yield f"At the grid's edge, {lr:g}: {' | '.join(names)}. Try {edge} rates."
         if tuned and not self._has_test and len(self.lrs) > 1:
-            yield "One score both tunes and tests, so scores flatter. The differences allow for it."
+            yield "Tuning and testing share a score, which inflates it. Differences are corrected."
 
     @property
     def verdict(self) -> str:
@@ -156,10 +156,10 @@ class Comparison(Report):
 
     def tables(self) -> list[Table]:
         shown = {pair: each for pair, each in self.differences.items() if self._is_shown(pair)}
-        level = [f"{a} from {b}" for (a, b), each in shown.items() if not each.is_detectable]
+        tied = [f"{a} from {b}" for (a, b), each in shown.items() if not each.is_detectable]
         notes = (
-            [f"The data cannot tell {', or '.join(level)}."]
-            if 0 < len(level) < len(shown) and not self.winner
+            [f"The data cannot tell {', or '.join(tied)}."]
+            if 0 < len(tied) < len(shown) and not self.winner
             else []
         )
         verdict = Table(f"Verdict: {self.verdict} ({self.name})", [], [], [*notes, *self.warnings])
@@ -198,7 +198,7 @@ class Comparison(Report):
             for pair, each in shown.items()
         ]
         note = (
-            "Judge by these: luck that both share cancels here, but not in the scores' intervals. "
+            "Use these to compare: shared noise cancels here, but not in the scores' intervals. "
             f"Corrected for the number of pairs tested, {len(self.differences)}."
         )
         columns = ["first", "second", "first - second", "95% interval", "detectable"]

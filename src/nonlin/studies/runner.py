@@ -1,4 +1,4 @@
-"""Getting the results of runs: from the store, or by training, here or on joblib's workers."""
+"""Getting the results of runs, from the store or by training them through joblib."""
 
 import copy
 import os
@@ -27,8 +27,8 @@ class Runner:
     ) -> None:
         self.task, self._path, self._jobs = task, store, jobs
         self._console = Console(stderr=True)
-        is_watched = sys.stderr.isatty() or self._console.is_jupyter
-        self._shows_progress = is_watched if progress is None else progress
+        is_interactive = sys.stderr.isatty() or self._console.is_jupyter
+        self._shows_progress = is_interactive if progress is None else progress
 
     def __enter__(self) -> Self:
         from joblib import effective_n_jobs
@@ -56,12 +56,12 @@ class Runner:
                 for index, results in finished:
                     self.store.add(jobs[index], results)
                     advance(len(results))
-        # Read back, so that a resumed study and an unbroken one see the very same values.
+        # Read back, so that a resumed study and an uninterrupted one see exactly the same values.
         return [result for run in runs if (result := self.store.find(run)) is not None]
 
     @contextmanager
     def progress(self, title: str | None, total: int) -> Iterator[Any]:
-        """Gives a function that advances a bar."""
+        """Yields a function that advances a progress bar."""
         if title is None or not self._shows_progress:
             yield lambda done: None
             return
@@ -75,10 +75,10 @@ def _workers(jobs: int | None) -> Any:
     from joblib import Parallel
     from joblib.parallel import get_active_backend
 
-    backend, usual_jobs = get_active_backend()
-    options = {"n_jobs": usual_jobs if jobs is None else jobs, "batch_size": 1}
+    backend, default_jobs = get_active_backend()
+    options = {"n_jobs": default_jobs if jobs is None else jobs, "batch_size": 1}
     if backend.supports_retrieve_callback and not backend.supports_return_generator:
-        # Ray's back end does report each result as it comes, but inherits a refusal to yield them.
+        # Ray's back end reports results as they finish, but inherits a flag that says it cannot.
         options["backend"] = backend = copy.copy(backend)
         backend.supports_return_generator = True
     return Parallel(return_as="generator_unordered", **options)

@@ -17,8 +17,8 @@ from nonlin.studies.store import FORMAT, Store, check_same
 
 STUDY = "nonlin"
 _SAMPLERS = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler}
-# Candidates that are proposed before the sampler hears of any, so that they can train together.
-_ROUND = 16
+# How many candidates are proposed before any score is reported, so that they train together.
+_GROUP_SIZE = 16
 # After this many dropped proposals in a row, the sampler has nothing new to offer.
 _PATIENCE = 1000
 
@@ -28,8 +28,8 @@ type Scorer = Callable[[Sequence[Candidate]], dict[str, float | None]]
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Optuna would log every trial."""
-    before = optuna.logging.get_verbosity()
+    """Silence Optuna, which would log every trial."""
+    verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
         with warnings.catch_warnings(
@@ -37,7 +37,7 @@ def quietly() -> Iterator[None]:
         ):
             yield
     finally:
-        optuna.logging.set_verbosity(before)
+        optuna.logging.set_verbosity(verbosity)
 
 
 class Sampling:
@@ -45,10 +45,11 @@ class Sampling:
         self, screen: Screen, store: Store, settings: dict[str, Any], sampler: Any, storage: Any
     ) -> None:
         if isinstance(sampler, str) and sampler in _SAMPLERS:
-            # Alone, a seeded sampler retraces its steps through the store. Workers must differ.
+            # A fixed seed lets a single process resume from the store. Workers need different
+            # seeds.
             sampler = _SAMPLERS[sampler](seed=0 if storage is None else None)
         if not isinstance(sampler, optuna.samplers.BaseSampler):
-            raise ValueError(f"sampler must be tpe, random or one of Optuna's, got {sampler!r}.")
+            raise ValueError(f"sampler must be tpe, random or an Optuna sampler, got {sampler!r}.")
         self._screen, self._units = screen, settings["units"]
         self._study = _open(storage, sampler)
         self._owner = store.path and f"{socket.gethostname()}:{store.path}"
@@ -59,12 +60,12 @@ class Sampling:
             self._study.set_user_attr("settings", settings)
         check_same("The Optuna study", self._study.user_attrs["settings"], settings)
 
-    def explore(self, wanted: int, score: Scorer) -> dict[str, float | None]:
-        """Go on until the study has `wanted` candidates. Returns every worker's scores."""
+    def explore(self, total: int, score: Scorer) -> dict[str, float | None]:
+        """Sample until the study has `total` candidates. Returns every worker's scores."""
         running = self._candidates(TrialState.RUNNING) if self._owner else []
         interrupted = [each for each in running if each.user_attrs["owner"] == self._owner]
         proposed = {each.number: candidate_for(each.user_attrs["formula"]) for each in interrupted}
-        while proposed := proposed or self._propose(wanted):
+        while proposed := proposed or self._propose(total):
             scores = score([*proposed.values()])
             for number, found in proposed.items():
                 value = scores[found.name]
@@ -74,11 +75,11 @@ class Sampling:
         finished = self._candidates(TrialState.COMPLETE, TrialState.PRUNED)
         return {each.user_attrs["formula"]: each.value for each in finished}
 
-    def _propose(self, wanted: int) -> dict[int, Candidate]:
+    def _propose(self, total: int) -> dict[int, Candidate]:
         proposed: dict[int, Candidate] = {}
         dropped = 0
-        while len(proposed) < _ROUND and dropped < _PATIENCE:
-            if len(self._candidates()) >= wanted:
+        while len(proposed) < _GROUP_SIZE and dropped < _PATIENCE:
+            if len(self._candidates()) >= total:
                 break
             trial = self._study.ask()
             text = chosen(trial.suggest_categorical, self._units)

@@ -1,4 +1,4 @@
-"""Dropping candidates that need no training."""
+"""Dropping candidates that are not worth training."""
 
 import hashlib
 from collections import Counter
@@ -26,14 +26,14 @@ class Screen:
         self.seen = {fingerprint(each.activation) for each in known}
 
     def admit(self, text: str) -> Candidate | None:
-        """None if it is dropped."""
+        """The candidate for this formula, or None if it is dropped."""
         found = candidate_for(text)
-        if reason := self._fault(found):
+        if reason := self._reason_to_drop(found):
             self.dropped[reason] += 1
             return None
         return found
 
-    def _fault(self, found: Candidate) -> str | None:
+    def _reason_to_drop(self, found: Candidate) -> str | None:
         values = found.activation(_PROBES)
         if not np.isfinite(values).all():
             return "non-finite"
@@ -41,9 +41,9 @@ class Screen:
             return "constant"
         if np.ptp(np.diff(values) / np.diff(_PROBES)) <= 1e-9 * np.ptp(values):
             return "linear"
-        if (mark := fingerprint(found.activation)) in self.seen:
+        if (digest := fingerprint(found.activation)) in self.seen:
             return "duplicate"
-        self.seen.add(mark)
+        self.seen.add(digest)
         try:
             _ = found.gain
         except ValueError:  # A pole between the probes.
@@ -52,8 +52,8 @@ class Screen:
 
 
 def fingerprint(activation: Activation) -> str:
-    """The same for f(x), c·f(x) and f(-x), which symmetric weights and the gain make alike."""
-    # Moved from their starts, where x · σ(βx) would pass for SiLU.
+    """The same for f(x), c·f(x) and f(-x), which symmetric weights and the gain make equivalent."""
+    # Parameters are moved off their defaults, where x · σ(βx) would equal SiLU.
     moved = [(start or 0) + 0.137 * n for n, start in enumerate(activation.defaults.values(), 1)]
     values = np.nan_to_num(activation(_PROBES, *moved), posinf=0, neginf=0)
     scaled = np.rint(values / (np.abs(values).max() or 1) * 1e7).astype("<i8")

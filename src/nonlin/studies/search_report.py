@@ -1,4 +1,4 @@
-"""What a search found."""
+"""The report of `nonlin.search`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,17 +23,19 @@ class Search(Comparison):
     def __init__(
         self,
         runner: Runner,
-        entered: Sequence[Candidate],
+        candidates: Sequence[Candidate],
         ranked: Sequence[RateSweep],
         lrs: Sequence[float],
         found: Shortlist,
     ) -> None:
-        super().__init__(runner, entered, ranked, lrs, BASELINES)
+        super().__init__(runner, candidates, ranked, lrs, BASELINES)
         self.formulas = self._challengers
-        self._entered = {each.name: each for each in entered}
+        self._by_name = {each.name: each for each in candidates}
         self.dropped, self.semifinalists = found.dropped, len(found.semifinals)
-        # Every trained candidate's validation score in its heat, or None if it diverged.
-        self.candidates = {t: None if s is None else self._sign * s for t, s in found.heats.items()}
+        # Every trained candidate's validation score in the first round, or None if it diverged.
+        self.candidates = {
+            t: None if s is None else self._sign * s for t, s in found.first_round.items()
+        }
         if not self._has_test:
             self.warnings.append(
                 "The finals used fresh seeds, but the score that guided the search. For a test on "
@@ -41,8 +43,8 @@ class Search(Comparison):
             )
 
     def module(self, formula: str | None = None) -> ActivationModule:
-        """A finalist, by default the best, with its parameters learned as they were here."""
-        return self._entered[formula or self.formulas[0]].module()
+        """A finalist, by default the best, as a module that learns its parameters."""
+        return self._by_name[formula or self.formulas[0]].module()
 
     def to_dict(self) -> dict[str, Any]:
         names = ("formulas", "dropped", "semifinalists", "candidates")
@@ -53,14 +55,14 @@ class Search(Comparison):
             *([f"dropped as {reason}", number] for reason, number in self.dropped.items()),
             ["trained briefly", len(self.candidates)],
             ["trained for longer", self.semifinalists],
-            ["judged on the test data", len(self.formulas)],
+            ["evaluated on the test data", len(self.formulas)],
         ]
-        note = "A beta is learned, one for each layer, from the value shown."
-        notes = [note] if any(self._entered[each].learned for each in self.formulas) else []
+        note = "Each beta is learned per layer, starting from the value shown."
+        notes = [note] if any(self._by_name[each].learned for each in self.formulas) else []
         return [*super().tables(), Table("Candidates", ["", ""], rows, notes)]
 
     def figures(self) -> list[Figure]:
         x = np.linspace(-4, 4, 401)
-        found = [self._entered[name] for name in self.ranking]
+        found = [self._by_name[name] for name in self.ranking]
         lines = {each.name: each.gain * each.activation(x) for each in found}
         return [plots.shapes(x, lines), *super().figures()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from nonlin.studies.candidate import as_candidates
 from nonlin.studies.checks import count, require
-from nonlin.studies.comparison import contest, grid
+from nonlin.studies.comparison import grid, run_sweeps
 from nonlin.studies.rounds import BASELINES, Plan, shortlist
 from nonlin.studies.runner import Runner
 from nonlin.studies.search_report import Search
@@ -29,14 +29,14 @@ def search(
     progress: bool | None = None,
     **options: Any,
 ) -> Search:
-    """Look for a new activation, and judge the best against ReLU, GELU and SiLU on unseen data.
+    """Look for a new activation, and test the best against ReLU, GELU and SiLU on unseen data.
 
     The task and the remaining arguments are those of `nonlin.compare`.
 
     Args:
         units: How many binary(unary, unary) units a formula has.
-        candidates: How many to train. By default all of one unit, or 300 from a sampler.
-        finalists: How many of them meet the baselines.
+        candidates: How many to train. By default all single-unit formulas, or 300 with a sampler.
+        finalists: How many of them are tested against the baselines.
         sampler: "tpe", "random" or an Optuna sampler. The default for more than one unit is "tpe".
         storage: The URL of an Optuna database, or a storage, through which workers share a search.
     """
@@ -52,6 +52,6 @@ def search(
     rates, fresh_seeds = grid(task, lrs, seeds)
     with Runner(task, store, jobs, progress) as runner:
         found = shortlist(runner, plan, rates)
-        entered = [*as_candidates(BASELINES), *found.finalists]
-        ranked = contest(runner, entered, rates, fresh_seeds)
-    return Search(runner, entered, ranked, rates, found)
+        compared = [*as_candidates(BASELINES), *found.finalists]
+        ranked = run_sweeps(runner, compared, rates, fresh_seeds)
+    return Search(runner, compared, ranked, rates, found)

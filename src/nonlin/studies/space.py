@@ -53,7 +53,7 @@ def chosen(choose: Chooser, units: int) -> str:
 
 
 def single_units() -> Iterator[str]:
-    """Every formula of one unit, the simplest first, so that it stands for its duplicates."""
+    """Every formula of one unit, simplest first, so that screening keeps the simplest duplicate."""
     # max(f(x), f(x)) is just f(x).
     bodies = [each.format("x") for each in UNARY.values()]
     pairs = list(itertools.product(UNARY, repeat=2))
@@ -76,7 +76,7 @@ def _complexity(body: str) -> int:
 
 
 def _finished(body: str) -> str:
-    """With its parameters declared, and no more brackets than it needs."""
+    """The formula's text, with its parameters declared and redundant brackets removed."""
     declared: list[str] = []
 
     def declare(match: re.Match[str]) -> str:

@@ -10,8 +10,8 @@ from torch import Tensor
 from nonlin.studies.columns import is_text
 from nonlin.studies.dataset import Dataset
 
-_MOST_CATEGORIES = 50
-# Of the training, validation and test rows.
+_MAX_CATEGORIES = 50
+# The ratio of training, validation and test rows.
 _SHARES = (3, 1, 1)
 
 
@@ -24,7 +24,7 @@ class Split(NamedTuple):
 
 
 def split_rows(dataset: Dataset) -> list[np.ndarray]:
-    """Each part's rows in random order, but for the test's, which come group by group."""
+    """The training, validation and test rows, shuffled. Test rows stay together by group."""
     rows = np.arange(len(dataset.target))
     groups = rows if dataset.groups is None else dataset.groups
     sizes = np.bincount(groups)
@@ -38,11 +38,11 @@ def split_rows(dataset: Dataset) -> list[np.ndarray]:
         places = np.argsort(random.permutation(len(sizes)))
         firsts = np.unique(groups, return_index=True)[1]
         classes = dataset.target[firsts] if dataset.classes else np.zeros(len(sizes))
-        parts = _deal(sizes, np.lexsort((places, -sizes, classes)))
+        parts = _assign_groups(sizes, np.lexsort((places, -sizes, classes)))
     if (np.bincount(parts, minlength=3) < (1, 1, 2)).any():
         raise ValueError(
             f"The {len(sizes):,} {dataset.split_by}s are too few or too unequal to give training, "
-            "validation and test their shares of the rows, and the test two of its own."
+            "validation and test their shares of the rows. The test split needs at least two."
         )
     order = np.argsort(places[groups], kind="stable")
     training, validation, test = (order[parts[groups[order]] == part] for part in range(3))
@@ -51,8 +51,8 @@ def split_rows(dataset: Dataset) -> list[np.ndarray]:
     return [training, validation, test]
 
 
-def _deal(sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Each group in turn goes to the part that is furthest behind its share."""
+def _assign_groups(sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Assign each group in turn to the split that is furthest below its share."""
     parts, held = np.empty_like(sizes), [0, 0, 0]
     for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
         _, _, part = min(((held[p] + size / 2) / _SHARES[p], (p + 1) % 3, p) for p in range(3))
@@ -77,9 +77,9 @@ def make_splits(dataset: Dataset, parts: list[np.ndarray] | None = None) -> list
 
 
 def _encode(column: np.ndarray, training: np.ndarray) -> list[np.ndarray]:
-    """A flag for each common category; or the number, and a flag for where it was missing."""
+    """One-hot columns for the common categories, or the number and a missing-value flag."""
     if is_text(column):
-        common = Counter(column[training]).most_common(_MOST_CATEGORIES)
+        common = Counter(column[training]).most_common(_MAX_CATEGORIES)
         return [column == category for category, _ in common] if len(common) > 1 else []
     missing = np.isnan(column)
     known = training[~missing[training]]

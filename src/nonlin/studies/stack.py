@@ -30,7 +30,7 @@ class LayerSizes:
         return sum(rows * (columns + 1) for rows, columns in self.matrices)
 
     def as_gated(self) -> "LayerSizes":
-        """Narrowed in proportion, until it is nearest to this one's number of parameters."""
+        """The gated network, narrowed in proportion to the nearest number of parameters."""
         widths = [1] * len(self.hidden)
         shapes = [LayerSizes(self.inputs, tuple(widths), self.outputs, gated=True)]
         while shapes[-1].parameters < self.parameters:
@@ -56,12 +56,13 @@ def initial_weights(shape: LayerSizes, run: Run) -> list[Tensor]:
 class Stack:
     """Maps (network, feature, row) to (network, output, row).
 
-    With the rows last, a softmax over a few classes runs along whole vectors. A stack that
-    `is_brief` would not earn back the time that new formulas' kernels take to compile.
+    With the rows last, a softmax over a few classes runs along whole vectors. With `is_short`,
+    activations run as torch operations, since compiling their kernels would take longer than it
+    saves.
     """
 
-    def __init__(self, shape: LayerSizes, runs: Sequence[Run], is_brief: bool = False) -> None:
-        self._activate = _without_compiling if is_brief else _activate
+    def __init__(self, shape: LayerSizes, runs: Sequence[Run], is_short: bool = False) -> None:
+        self._activate = _without_compiling if is_short else _activate
         layers = zip(*(initial_weights(shape, run) for run in runs), strict=True)
         self.weights = [torch.stack(layer).requires_grad_() for layer in layers]
         self.biases = [w.new_zeros(*w.shape[:2], 1).requires_grad_() for w in self.weights]
@@ -69,11 +70,11 @@ class Stack:
         self.trained = [(tensor, lrs) for tensor in self.weights + self.biases]
 
         groups = itertools.groupby(run.candidate for run in runs)
-        self._contestants, self._sizes = zip(*[(c, len([*g])) for c, g in groups], strict=True)
-        parts = list(zip(self._contestants, lrs.split(self._sizes), strict=True))
-        self._values = [[self._start(*part) for part in parts] for _ in shape.hidden]
+        self._candidates, self._sizes = zip(*[(c, len([*g])) for c, g in groups], strict=True)
+        parts = list(zip(self._candidates, lrs.split(self._sizes), strict=True))
+        self._values = [[self._initial_values(*part) for part in parts] for _ in shape.hidden]
 
-    def _start(self, candidate: Candidate, lrs: Tensor) -> dict[str, object]:
+    def _initial_values(self, candidate: Candidate, lrs: Tensor) -> dict[str, object]:
         values = dict(candidate.values)
         for name in candidate.learned:
             values[name] = torch.full_like(lrs, candidate.start[name], requires_grad=True)
@@ -84,10 +85,10 @@ class Stack:
         for weight, bias, values in zip(self.weights, self.biases, self._values):  # noqa: B905
             x = torch.bmm(weight, x).add_(bias)
             if len(self._sizes) == 1:
-                x = self._activate(self._contestants[0], x, values[0])
+                x = self._activate(self._candidates[0], x, values[0])
             else:
                 x = torch.cat(
-                    [*map(self._activate, self._contestants, x.split(self._sizes), values)]
+                    [*map(self._activate, self._candidates, x.split(self._sizes), values)]
                 )
         return torch.bmm(self.weights[-1], x).add_(self.biases[-1])
 

@@ -30,7 +30,7 @@ _FIND = """SELECT result FROM runs
 
 
 def check_same(place: str, stored: dict[str, Any], settings: dict[str, Any]) -> None:
-    """Refuse to mix results that do not compare."""
+    """Raise if the stored settings differ, since their results would not be comparable."""
     differences = [
         f"other {name}" if name == "data" else
         "another function, or other values that it reads" if name == "function" else
@@ -45,12 +45,12 @@ def check_same(place: str, stored: dict[str, Any], settings: dict[str, Any]) -> 
         stored.get("function") != settings.get("function")
         and "function" in settings.keys() & stored
     ):
-        advice += f" If its runs still hold, pass version={stored.get('function')!r}."
+        advice += f" If its runs are still valid, pass version={stored.get('function')!r}."
     raise ValueError(f"{place} was made with {'; '.join(differences)}. {advice}")
 
 
 def stored_settings(path: str | os.PathLike[str] | None) -> dict[str, Any]:
-    """Empty if there is no store there. Opening it says what is wrong."""
+    """A store's settings, or {} if there is no valid store. `Store` reports the error."""
     if path is None or not os.path.isfile(path):
         return {}
     try:
@@ -71,12 +71,12 @@ def _settings(database: sqlite3.Connection) -> dict[str, Any]:
 
 
 class Store:
-    """Without a path it lives in memory, where nothing can go stale."""
+    """The finished runs of a task. Without a path, it is in memory and checks no settings."""
 
     def __init__(self, path: str | os.PathLike[str] | None, task: Task) -> None:
         self.path, self._task = None if path is None else os.path.abspath(path), task
         if self.path is not None:
-            _ = self.settings  # A refusal leaves no file behind.
+            _ = self.settings  # If this raises, no file is created.
         with self._plain_errors():
             self._database = _connect(self.path or ":memory:")
         try:
@@ -99,7 +99,7 @@ class Store:
             for name, value in settings.items():
                 execute("INSERT INTO settings VALUES (?, ?)", (name, json.dumps(value)))
         if execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
-            raise ValueError(f"{self.path} is some other database, not a store of nonlin's.")
+            raise ValueError(f"{self.path} is some other database, not a nonlin store.")
         if (version := execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
             raise ValueError(
                 f"{self.path} has format {version}, and this nonlin reads up to {FORMAT}. Upgrade."
@@ -123,10 +123,10 @@ class Store:
         self._database.close()
 
     def _key(self, run: Run) -> tuple[Any, ...]:
-        who = run.candidate
+        candidate = run.candidate
         # Within one call, names are distinct.
-        definition = who.definition if self.path else ""
-        return who.name, definition, run.seed, run.lr, run.share, int(run.tested)
+        definition = candidate.definition if self.path else ""
+        return candidate.name, definition, run.seed, run.lr, run.share, int(run.tested)
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:

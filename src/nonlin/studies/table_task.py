@@ -18,26 +18,28 @@ from nonlin.studies.splits import Split, make_splits, split_rows
 from nonlin.studies.stack import LayerSizes, Stack
 from nonlin.studies.task import DIVERGED, Result, Run, Task, block_scores
 
-# A job's parameters and one batch's activations, in all. More would only spill from the cache.
+# The limit on a job's parameters plus one batch's activations, so that they fit in the cache.
 _JOB_ELEMENTS = 2**20
-# Up to this many calls of an activation, on this many elements in all, torch's own operations
-# lose less time than compiling would take.
-_BRIEF_CALLS, _BRIEF_ELEMENTS = 400, 2**20
-_MOST_PARAMETERS = 10**8
+# Up to this many activation calls and total elements, torch operations cost less than compiling.
+_SHORT_CALLS, _SHORT_ELEMENTS = 400, 2**20
+_MAX_PARAMETERS = 10**8
 # Random rows on which the training score and the learning curves are measured.
 TRAIN_ROWS, CURVE_ROWS = 1024, 256
 _RANGES = {"log_loss": (0, math.inf), "r2": (-math.inf, 1)}
 
 
 def batch_rows(seed: int, rows: int, batch: int) -> Iterator[Tensor]:
-    """The training rows for a hundred steps at a time, drawn apart from the seed's weights."""
+    """Row indices for 100 steps at a time, from a generator separate from the weights'."""
     generator = torch.Generator().manual_seed(seed + 2**31)
     while True:
         yield torch.randint(rows, (100, batch), generator=generator)
 
 
 def _balanced(is_right: Tensor, y: Tensor) -> Tensor:
-    """The classes' mean recall, and each row's weighted departure from its own class's."""
+    """Per-row scores whose mean is the balanced accuracy.
+
+    Each is the mean recall, plus the row's weighted difference from its own class's recall.
+    """
     _, codes, counts = y.unique(return_inverse=True, return_counts=True)
     recalls = is_right.new_zeros(len(is_right), len(counts)).index_add_(1, codes, is_right) / counts
     weights = len(y) / (len(counts) * counts.double())
@@ -67,11 +69,11 @@ class TableTask(Task):
         self.training, self.validation, self.test = make_splits(dataset, parts)
         self._test_groups = None if groups is None else torch.from_numpy(groups[parts[2]])
         plain = LayerSizes(self.training.x.shape[1], widths, self.classes or 1)
-        count("The number of parameters", plain.parameters, 1, _MOST_PARAMETERS)
+        count("The number of parameters", plain.parameters, 1, _MAX_PARAMETERS)
         self.shapes = {False: plain, True: plain.as_gated()}
         guessed = self._scores(*self._outcomes(self._guessed(self.test), self.test.y), self.test.y)
         self.guess = block_scores(guessed, self._test_groups)[0].tolist()
-        self._hopeless = (
+        self._diverged_loss = (
             DIVERGED * self.losses(self._guessed(self.training), self.training.y).mean()
         )
 
@@ -95,27 +97,29 @@ class TableTask(Task):
 
     def jobs(self, runs: Sequence[Run], workers: int) -> list[list[Run]]:
         def kind(run: Run) -> object:
-            # Where the cost of a step is reported, a job has only one activation.
+            # Tested runs report their step time, so their jobs have only one activation.
             return run.share, run.candidate if run.tested else run.candidate.gated
 
         groups = [list(group) for _, group in itertools.groupby(runs, kind)]
-        size = self._together(self.shapes[False].parameters + self.batch * self._row_elements)
+        size = self._count_that_fits(
+            self.shapes[False].parameters + self.batch * self._row_elements
+        )
         size = max(1, min(size, math.ceil(len(runs) / workers)))
         return [group[i : i + size] for group in groups for i in range(0, len(group), size)]
 
     def train(self, runs: Sequence[Run]) -> list[Result]:
         first = runs[0]
-        stack = Stack(self.shapes[first.candidate.gated], runs, self._is_brief(first))
+        stack = Stack(self.shapes[first.candidate.gated], runs, self._is_short(first))
         steps, checkpoints = first.steps(self.steps), first.checkpoints(self.steps)
         adam = StackedAdam(stack.trained, steps)
-        curves, times, watched = {}, [], self.validation.head(CURVE_ROWS)
+        curves, times, curve_rows = {}, [], self.validation.head(CURVE_ROWS)
         for step, rows in zip(range(1, steps + 1), self._batches(runs)):  # noqa: B905
             start = perf_counter()
             x = self.training.x.index_select(0, rows.view(-1)).view(*rows.shape, -1)
-            adam.descend(self.losses(stack(x.mT), self.training.y.take(rows)).mean(1).sum())
+            adam.step(self.losses(stack(x.mT), self.training.y.take(rows)).mean(1).sum())
             times.append(perf_counter() - start)
             if step in checkpoints:
-                curves[step] = self._measure(stack, watched)[0].mean(1).tolist()
+                curves[step] = self._measure(stack, curve_rows)[0].mean(1).tolist()
 
         validation = self._measure(stack, self.validation)[1].mean(1).tolist()
         if not first.tested:
@@ -125,7 +129,7 @@ class TableTask(Task):
         seconds = statistics.median(times) / len(runs)
         return [
             Result(
-                validation[index] if losses[index].mean() < self._hopeless else None,
+                validation[index] if losses[index].mean() < self._diverged_loss else None,
                 test[index],
                 scores[index].mean().item(),
                 [(step, each[index]) for step, each in curves.items()],
@@ -135,17 +139,17 @@ class TableTask(Task):
         ]
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """For each network and row."""
+        """The loss of each network on each row."""
         y = y.expand(len(outputs), -1)
         if self.classes:
             return -outputs.log_softmax(1).gather(1, y[:, None]).squeeze(1)
         return (outputs.squeeze(1) - y) ** 2
 
-    def _is_brief(self, run: Run) -> bool:
+    def _is_short(self, run: Run) -> bool:
         steps, hidden = run.steps(self.steps), self.shapes[False].hidden
         elements = (steps * self.batch + len(self.validation.y)) * sum(hidden)
         return (
-            not run.tested and steps * len(hidden) <= _BRIEF_CALLS and elements <= _BRIEF_ELEMENTS
+            not run.tested and steps * len(hidden) <= _SHORT_CALLS and elements <= _SHORT_ELEMENTS
         )
 
     def _outcomes(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,7 +169,7 @@ class TableTask(Task):
     def _measure(self, stack: Stack, split: Split) -> tuple[Tensor, Tensor]:
         """The loss and the score of each network on each row."""
         networks = len(stack.weights[0])
-        size = max(self.batch, self._together(networks * self._row_elements))
+        size = max(self.batch, self._count_that_fits(networks * self._row_elements))
         outcomes = [
             self._outcomes(stack(x.T.expand(networks, -1, -1)), y)
             for x, y in zip(split.x.split(size), split.y.split(size), strict=True)
@@ -193,5 +197,5 @@ class TableTask(Task):
         return shape.inputs + sum(shape.hidden) + shape.outputs
 
     @staticmethod
-    def _together(elements: int) -> int:
+    def _count_that_fits(elements: int) -> int:
         return max(1, _JOB_ELEMENTS // elements)

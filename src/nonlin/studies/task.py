@@ -1,4 +1,4 @@
-"""What a study asks of a task, and what it gets back."""
+"""The interface of a task, and its runs and results."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from torch import Tensor
 from nonlin.formula import FormulaError
 from nonlin.studies.candidate import Candidate
 
-# The test data are scored in this many parts, whose spread measures the luck of their draw.
+# The test data are scored in this many blocks, whose variance estimates the sampling error.
 BLOCKS = 20
 CURVE_POINTS = 8
 # A run has diverged if its loss on the training data is this many times that of guessing.
@@ -57,7 +57,7 @@ class Result:
 
 
 class Task(ABC):
-    # What the report calls it.
+    # The name in the report.
     name: str
     file: Path | None = None
     description: str
@@ -65,7 +65,7 @@ class Task(ABC):
     higher_is_better = True
     score_range = (-math.inf, math.inf)
     notes: Sequence[str] = ()
-    # What a store must match. JSON's types only.
+    # The settings that a store must match. JSON types only.
     settings: dict[str, Any]
     # The test blocks' scores of a model that ignores its input, if there is one.
     guess: list[float] | None = None
@@ -73,6 +73,11 @@ class Task(ABC):
     seeds = 10
     # Whether `Result.seconds` is for one step.
     has_steps = True
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes a higher score better."""
+        return 1 if self.higher_is_better else -1
 
     @abstractmethod
     def train(self, runs: Sequence[Run]) -> list[Result]:
@@ -86,16 +91,16 @@ class Task(ABC):
         return None
 
     def check(self, candidate: Candidate) -> None:
-        """Refuse one that cannot be built or initialised."""
-        if candidate.refusal is not None:
-            raise FormulaError(candidate.refusal)
+        """Raise if the candidate cannot be built or initialised."""
+        if candidate.trace_error is not None:
+            raise FormulaError(candidate.trace_error)
         _ = candidate.gain
 
 
 def block_scores(scores: Tensor, groups: Tensor | None = None) -> Tensor:
-    """The last dimension's mean in neighbouring blocks, weighted so that theirs is the whole's.
+    """Means of consecutive blocks of the last dimension, weighted to average to the overall mean.
 
-    With `groups`, a block holds whole runs of equal numbers, whose scores may be related.
+    With `groups`, each block holds whole groups, since scores within a group may be correlated.
     """
     scores, rows = scores.double(), scores.shape[-1]
     if groups is None:
@@ -103,7 +108,7 @@ def block_scores(scores: Tensor, groups: Tensor | None = None) -> Tensor:
     else:
         sizes = groups.unique_consecutive(return_counts=True)[1]
         lengths = [int(each.sum()) for each in sizes.tensor_split(min(BLOCKS, len(sizes)))]
-        # About the mean, or their unequal lengths would pass for luck.
+        # Centred, or unequal block lengths would look like variance.
         mean = scores.mean(-1, keepdim=True)
         blocks = (scores - mean).split(lengths, dim=-1)
     return mean + torch.stack([block.sum(-1) for block in blocks], -1) * (len(blocks) / rows)

@@ -1,4 +1,4 @@
-"""Which task a user's arguments describe."""
+"""Building the task that a user's arguments describe."""
 
 import inspect
 import os
@@ -22,13 +22,13 @@ def make_task(
     data: Any, y: Any, options: dict[str, Any], store: str | os.PathLike[str] | None = None
 ) -> Task:
     if callable(data):
-        (own,) = _shared_out("A function", y, options, FunctionTask)
+        (own,) = _split_options("A function", y, options, FunctionTask)
         return FunctionTask(data, **own)
     task: Task
     if not isinstance(data, str | os.PathLike):
         is_bundled = data is None and y is None
         data, y = spirals() if is_bundled else (data, y)
-        columns, own = _shared_out("A table", None, options, make_dataset, TableTask)
+        columns, own = _split_options("A table", None, options, make_dataset, TableTask)
         task = TableTask(_as_stored(make_dataset(data, y, **columns), store), **own)
         task.name = (
             "the bundled spirals" if is_bundled else f"predicting {columns.get('target', 'y')}"
@@ -37,24 +37,24 @@ def make_task(
     path = Path(data)
     if "target" in options or path.suffix.lower() in TABLE_SUFFIXES:
         steps = read_table, make_dataset, TableTask
-        reading, columns, own = _shared_out("A table's file", y, options, *steps)
+        reading, columns, own = _split_options("A table's file", y, options, *steps)
         dataset = make_dataset(read_table(path, **reading), **columns)
         task = TableTask(_as_stored(dataset, store), **own)
     else:
-        reading, own = _shared_out("A text file", y, options, read_text, TextTask)
+        reading, own = _split_options("A text file", y, options, read_text, TextTask)
         task = TextTask(read_text(path, **reading), **own)
     task.name, task.file = path.name, path.absolute()
     return task
 
 
 def _as_stored(dataset: Dataset, store: str | os.PathLike[str] | None) -> Dataset:
-    """A store whose runs were split row by row goes on in that way, so that they compare."""
+    """Keep splitting row by row if the store's runs did, so that new runs are comparable."""
     if dataset.split_by != "distinct row":
         return dataset
     if not (stored := stored_settings(store)) or "split" in stored:
         return dataset
     note = (
-        "This store was made with identical rows on both sides of the split, which flatters the "
+        "This store was made with identical rows on both sides of the split, which inflates the "
         "scores. A new store keeps them on one side."
     )
     return replace(dataset, groups=None, split_by="row", notes=[note, *dataset.notes])
@@ -68,11 +68,13 @@ def spirals(rows: int = 3000) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([points.real, points.imag], 1) + random.normal(0, 0.035, (rows, 2)), arm
 
 
-def _shared_out(
-    what: str, y: Any, options: dict[str, Any], *takers: Callable[..., Any]
+def _split_options(
+    what: str, y: Any, options: dict[str, Any], *functions: Callable[..., Any]
 ) -> list[dict[str, Any]]:
-    """The options that each function takes after its data. One that none takes is an error."""
-    names = [[n for n in [*inspect.signature(each).parameters][1:] if n != "y"] for each in takers]
+    """The options for each function, by its signature. An option that none takes is an error."""
+    names = [
+        [n for n in [*inspect.signature(each).parameters][1:] if n != "y"] for each in functions
+    ]
     known = [name for each in names for name in each]
     for name in [*options, *([] if y is None else ["y"])]:
         if name not in known:

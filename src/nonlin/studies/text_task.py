@@ -18,9 +18,9 @@ from nonlin.studies.task import BLOCKS, DIVERGED, Result, Run, Task, block_score
 from nonlin.studies.transformer import HEAD_WIDTH, Transformer
 
 # The rarer characters, and those that the training text lacks, share one more symbol.
-_MOST_SYMBOLS = 255
+_MAX_SYMBOLS = 255
 # Windows on which a score, and a point of a learning curve, is measured.
-_SCORED, _WATCHED = 400, 32
+_SCORE_WINDOWS, _CURVE_WINDOWS = 400, 32
 
 
 class TextTask(Task):
@@ -40,7 +40,9 @@ class TextTask(Task):
     ) -> None:
         width, layers = count("width", width, 16, 2048), count("layers", layers, 1, 64)
         if width % HEAD_WIDTH:
-            raise ValueError(f"width must be a multiple of {HEAD_WIDTH}, a head's, got {width}.")
+            raise ValueError(
+                f"width must be a multiple of {HEAD_WIDTH}, the head size, got {width}."
+            )
         self.context = context = count("context", context, 1, 8192)
         self.steps, self.batch = count("steps", steps, 1, 10**7), count("batch", batch, 1, 4096)
         encoded = unicodedata.normalize("NFC", text).strip().encode("utf-32-le")
@@ -50,10 +52,10 @@ class TextTask(Task):
                 f"The text is too short: {len(points):,} characters, where a context of {context} "
                 f"needs {least:,}. For a table, name its target."
             )
-        # Whole stretches, since neighbouring windows would give each other away.
+        # The splits are contiguous, since overlapping windows would leak.
         ends = [len(points) * 8 // 10, len(points) * 9 // 10]
         counts = np.bincount(points[: ends[0]], minlength=points.max() + 1)
-        common = np.argsort(-counts, kind="stable")[: min(_MOST_SYMBOLS, (counts > 0).sum())]
+        common = np.argsort(-counts, kind="stable")[: min(_MAX_SYMBOLS, (counts > 0).sum())]
         if len(common) < 2:
             raise ValueError("The text repeats one character, so there is nothing to predict.")
         codes = np.full(len(counts), len(common), np.uint8)
@@ -64,8 +66,8 @@ class TextTask(Task):
         self._sizes = len(common) + 1, width, layers, context
 
         seen = self.training.bincount(minlength=len(common) + 1) + 1.0
-        surprise = -(seen / seen.sum()).log2()
-        self.guess = block_scores(surprise[self._windows(self.test)[:, 1:].flatten()]).tolist()
+        bits = -(seen / seen.sum()).log2()
+        self.guess = block_scores(bits[self._windows(self.test)[:, 1:].flatten()]).tolist()
         self.settings = {"task": "text", "data": hashlib.sha256(encoded).hexdigest()}
         self.settings |= {"width": width, "layers": layers, "context": context}
         self.settings |= {"steps": self.steps, "batch": self.batch}
@@ -88,26 +90,28 @@ class TextTask(Task):
         for step in range(1, steps + 1):
             start = perf_counter()
             batch = windows[torch.randint(len(windows), (self.batch,), generator=generator)]
-            adam.descend(model(batch.long()).mean())
+            adam.step(model(batch.long()).mean())
             times.append(perf_counter() - start)
             if step in checkpoints:
-                curve.append((step, self._bits(model, self.validation, _WATCHED).mean().item()))
+                curve.append(
+                    (step, self._bits(model, self.validation, _CURVE_WINDOWS).mean().item())
+                )
 
         validation = self._bits(model, self.validation).mean().item()
         if not run.tested:
             return [Result(validation)]
         train = self._bits(model, self.training).mean().item()
-        is_sound = train < DIVERGED * math.log2(self._sizes[0])
+        is_stable = train < DIVERGED * math.log2(self._sizes[0])
         test = block_scores(self._bits(model, self.test)).tolist()
         seconds = statistics.median(times)
-        return [Result(validation if is_sound else None, test, train, curve, seconds)]
+        return [Result(validation if is_stable else None, test, train, curve, seconds)]
 
-    def _windows(self, text: Tensor, most: int = _SCORED) -> Tensor:
+    def _windows(self, text: Tensor, limit: int = _SCORE_WINDOWS) -> Tensor:
         """Evenly spread over the text, in order, and without overlap."""
-        stride = max(self.context, len(text) // most)
-        return text.unfold(0, self.context + 1, stride)[:most].long()
+        stride = max(self.context, len(text) // limit)
+        return text.unfold(0, self.context + 1, stride)[:limit].long()
 
     @torch.no_grad()
-    def _bits(self, model: Transformer, text: Tensor, most: int = _SCORED) -> Tensor:
-        batches = self._windows(text, most).split(2 * self.batch)
+    def _bits(self, model: Transformer, text: Tensor, limit: int = _SCORE_WINDOWS) -> Tensor:
+        batches = self._windows(text, limit).split(2 * self.batch)
         return torch.cat([model(batch) for batch in batches]) / math.log(2)
