@@ -125,7 +125,7 @@ def test_a_saved_vision_model_gets_pictures():
         (["--text", "sick_models.py"], "does not read text"),
         (["--text", "narrow.npy"], "not utf-8 text"),
         (["--text", "a", "--data", "b"], "not both"),
-        (["--threshold", "dead_units"], "looks like"),
+        (["--threshold", "dead_units"], "--threshold takes NAME=NUMBER"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, message, folder):

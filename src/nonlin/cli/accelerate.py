@@ -1,42 +1,23 @@
 """`nonlin accelerate`."""
 
-from enum import StrEnum, auto
 from typing import Annotated
 
 import torch
 import typer
 from rich.console import Console
 
+from nonlin.cli.arguments import Dtype, DtypeOption, ModelArgument, ShapeOption
 from nonlin.cli.output import HtmlOption, JsonOption, emit, fail, stdout_to_stderr
 from nonlin.measure.memory import parse_bytes
 from nonlin.trial.comparison import run_trial
 from nonlin.workloads.inputs import parse_shape
 from nonlin.workloads.training import LORA_RANK, Recipe, load_for_training
 
-
-class Dtype(StrEnum):
-    float32 = auto()
-    bfloat16 = auto()
-    float16 = auto()
-
-
-ModelArgument = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[MODEL]",
-        help="A hub name, a model's or adapter's folder, file.py:function or "
-        "package.module:function. Without one, a small bundled transformer.",
-    ),
-]
-ShapeOption = Annotated[
-    str | None,
-    typer.Option(metavar="SHAPE", help="A floating-point input's whole shape: 8,3,224,224."),
-]
 BatchOption = Annotated[
-    int | None, typer.Option(min=1, help="Samples in a batch. Default: fitted to the model.")
+    int | None, typer.Option(min=1, help="Samples in a batch. Default: chosen for the model.")
 ]
 TokensOption = Annotated[
-    int | None, typer.Option(min=1, help="Tokens in a sample. Default: fitted to the model.")
+    int | None, typer.Option(min=1, help="Tokens in a sample. Default: chosen for the model.")
 ]
 MemoryOption = Annotated[
     str | None,
@@ -61,14 +42,14 @@ def accelerate(
     checkpointing: CheckpointingOption = False,
     autocast: AutocastOption = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    dtype: Annotated[Dtype, typer.Option(help="The dtype to load the model in.")] = Dtype.float32,
+    dtype: DtypeOption = Dtype.float32,
     head: Annotated[bool, typer.Option(help="Include the model's output head and loss.")] = True,
-    seconds: Annotated[float, typer.Option(min=0, help="The least time to spend timing.")] = 10.0,
-    dropout: Annotated[bool, typer.Option(help="Replace dropout, and its random stream.")] = True,
+    seconds: Annotated[float, typer.Option(min=0, help="Time for at least this long.")] = 10.0,
+    dropout: Annotated[bool, typer.Option(help="Use nonlin's dropout, whose masks differ.")] = True,
     json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
-    """Make a model leaner and faster, check it, and measure a training step before and after."""
+    """Accelerate a model, check its results, and measure a training step before and after."""
     limit = None if memory is None else parse_bytes(memory)
     recipe = Recipe(
         batch=batch,

@@ -1,4 +1,4 @@
-"""The commands, gathered under one name."""
+"""The `nonlin` command and its subcommands."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -21,8 +21,8 @@ for command in _COMMANDS:
     app.command()(with_plain_errors(command))
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_given: bool) -> None:
+    if is_given:
         typer.echo(f"nonlin {__version__}")
         raise typer.Exit
 

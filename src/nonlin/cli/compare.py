@@ -49,7 +49,7 @@ def compare(
     json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
-    """Train with several activations on equal terms, and say whether any is better."""
+    """Train with several activations under equal conditions, and test whether any is better."""
     arguments = dict(locals())
     from nonlin import studies
 
@@ -58,5 +58,5 @@ def compare(
 
 
 def _names(text: str) -> list[str]:
-    """A formula's commas are its own."""
+    """Split a list of names at its commas. A formula is not split."""
     return [text] if re.search(r"[(=]", text) else text.split(",")

@@ -1,4 +1,4 @@
-"""What every command shares: the --json and --html options, and how results and errors leave."""
+"""Printing reports and errors, and the --json and --html options."""
 
 import functools
 import re
@@ -21,13 +21,13 @@ _SQLITE_URL = re.compile(r"sqlite[+\w]*:///([^?]+)")
 
 
 def fail(message: str) -> NoReturn:
-    """Leave with one line on stderr and exit status 1."""
+    """Print one line to stderr, and exit with status 1."""
     typer.echo(f"error: {printable(' '.join(message.split()))}", err=True)
     raise typer.Exit(1)
 
 
 def with_plain_errors[**P](command: Callable[P, None]) -> Callable[P, None]:
-    """Turn a command's user errors into one line. Anything else is a bug, and keeps its trace."""
+    """Turn a command's user errors into one line. Anything else is a bug, with a traceback."""
 
     @functools.wraps(command)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -35,7 +35,7 @@ def with_plain_errors[**P](command: Callable[P, None]) -> Callable[P, None]:
             _protect_inputs(kwargs)
             command(*args, **kwargs)
         except BrokenPipeError:
-            raise  # The reader left, as `head` does; typer ends quietly.
+            raise  # The pipe was closed, as by `head`. typer exits quietly.
         except USER_ERRORS as error:
             fail(str(error) or type(error).__name__)
 
@@ -43,6 +43,7 @@ def with_plain_errors[**P](command: Callable[P, None]) -> Callable[P, None]:
 
 
 def _protect_inputs(arguments: dict[str, Any]) -> None:
+    """Refuse an --html path that would overwrite an input."""
     if (html := arguments.get("html")) is None:
         return
     given = [value for name, value in arguments.items() if name != "html"]
@@ -50,12 +51,12 @@ def _protect_inputs(arguments: dict[str, Any]) -> None:
     urls = [_SQLITE_URL.match(each) for each in given if isinstance(each, str)]
     paths = [*(each for each in given if isinstance(each, Path)), *(url[1] for url in urls if url)]
     check_is_no_input(html, paths)
-    # Not every input is named: a model is read from the files of a folder, or from a module.
-    if html.is_file() and html.stat().st_size and not _is_page(html):
-        raise ValueError(f"--html would overwrite {html}, which is not a page. Use another name.")
+    # Not every input is an argument: a model is read from a folder's files, or from a module.
+    if html.is_file() and html.stat().st_size and not _is_html(html):
+        raise ValueError(f"--html would overwrite {html}, which is not HTML. Use another name.")
 
 
-def _is_page(path: Path) -> bool:
+def _is_html(path: Path) -> bool:
     with path.open("rb") as file:
         return path.resolve().suffix.lower() in (".html", ".htm") or file.read(9) == b"<!DOCTYPE"
 
@@ -66,7 +67,7 @@ def stdout_to_stderr() -> AbstractContextManager[object]:
 
 
 def _check_destination(path: Path | None) -> Path | None:
-    """Refuse a hopeless path before the work, not after it."""
+    """Refuse a path that cannot be written, before the work starts."""
     if path is not None and path.is_dir():
         fail(f"--html needs a file name, but {path} is a folder")
     if path is not None and not path.parent.is_dir():

@@ -9,9 +9,9 @@ from nonlin.cli.output import HtmlOption, JsonOption
 
 Units = Annotated[int, Option(help="Units of binary(unary, unary) in a formula.")]
 Candidates = Annotated[
-    int | None, Option(help="How many to train. By default all of one unit, or 300 of more.")
+    int | None, Option(help="How many to train. Default: all, or 300 with a sampler.")
 ]
-Finalists = Annotated[int, Option(help="How many meet relu, gelu and silu on the test data.")]
+Finalists = Annotated[int, Option(help="How many to test against relu, gelu and silu.")]
 Sampler = Annotated[str | None, Option(metavar="NAME", help="Optuna's sampler: tpe or random.")]
 Storage = Annotated[
     str | None, Option(metavar="URL", help="An Optuna database that several workers share.")

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from nonlin.atlas.report import SPAN, Atlas, Catalogue
+from nonlin.cli.arguments import parse_settings
 from nonlin.cli.output import HtmlOption, JsonOption, emit, fail
 
 ActivationsArgument = Annotated[
@@ -16,7 +17,7 @@ ActivationsArgument = Annotated[
 ]
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="NAME=NUMBER", help="A parameter's value. May be repeated."),
+    typer.Option("--set", metavar="NAME=NUMBER", help="A parameter's value. Repeatable."),
 ]
 
 
@@ -28,15 +29,7 @@ def show(
     html: HtmlOption = None,
 ) -> None:
     """Describe and plot activations: formula, derivative, range, gain and source."""
-    values = dict(map(_setting, settings or []))
+    values = parse_settings(settings, "--set", "beta=2")
     if values and not activations:
         fail("--set needs an activation, as in: nonlin show swish --set beta=2")
     emit(Atlas(activations, values, span) if activations else Catalogue(span), json, html)
-
-
-def _setting(text: str) -> tuple[str, float]:
-    name, _, number = text.partition("=")
-    try:
-        return name.strip(), float(number)
-    except ValueError:
-        fail(f"--set takes NAME=NUMBER, such as beta=2, but got {text!r}")

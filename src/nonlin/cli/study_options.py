@@ -1,4 +1,4 @@
-"""What `nonlin compare` and `nonlin search` share: options, and a place to resume from."""
+"""The options that `nonlin compare` and `nonlin search` share, and resuming an interrupted run."""
 
 import hashlib
 import os
@@ -38,22 +38,24 @@ Store = Annotated[Path | None, Option(metavar="FILE", help="Keep every run in th
 Jobs = Annotated[int | None, Option(help="Worker processes.")]
 Target = Annotated[str | None, _table("The column to predict.", "COLUMN")]
 Hidden = Annotated[str | None, _table("The hidden widths: 64,64.", "WIDTHS")]
-Kind = Annotated[str | None, _table("classification or regression, if not as guessed.", "KIND")]
+Kind = Annotated[str | None, _table("classification or regression. Default: inferred.", "KIND")]
 Metric = Annotated[
     str | None, _table("For classes: accuracy, balanced_accuracy or log_loss.", "NAME")
 ]
 Categorical = Annotated[list[str] | None, _table("Read as categories. Repeatable.", "COLUMN")]
-Numeric = Annotated[list[str] | None, _table("Keep, though like an ID. Repeatable.", "COLUMN")]
+Numeric = Annotated[
+    list[str] | None, _table("Keep even if it looks like an ID. Repeatable.", "COLUMN")
+]
 Group = Annotated[str | None, _table("Keep each group on one side of the split.", "COLUMN")]
 Time = Annotated[str | None, _table("Train on the earliest rows, test on the last.", "COLUMN")]
 Ignore = Annotated[list[str] | None, _table("Leave out. Repeatable.", "COLUMN")]
 Width = Annotated[int | None, _text("The transformer's width: 48.")]
-Layers = Annotated[int | None, _text("Its layers: 2.")]
-Context = Annotated[int | None, _text("The characters that it sees: 32.")]
+Layers = Annotated[int | None, _text("The number of layers: 2.")]
+Context = Annotated[int | None, _text("The context length in characters: 32.")]
 
 
 def run_study(study: Callable[..., Report], arguments: dict[str, Any]) -> None:
-    """Call `study` with those of a command's arguments that were given, and print its report."""
+    """Call `study` with the arguments that the user gave, and print its report."""
     given = {name: value for name, value in arguments.items() if value not in (None, [], ())}
     json, html = given.pop("json"), given.pop("html", None)
     for name, kind in (("lrs", float), ("hidden", int)):
@@ -64,7 +66,7 @@ def run_study(study: Callable[..., Report], arguments: dict[str, Any]) -> None:
         report = study(**{"store": scratch, **given})
     except KeyboardInterrupt:
         if scratch or "store" in given:
-            typer.echo("Interrupted. The same command goes on from here.", err=True)
+            typer.echo("Interrupted. Run the same command to resume.", err=True)
         raise typer.Exit(130) from None
     emit(report, json, html)
     if scratch:
@@ -79,7 +81,7 @@ def _numbers(name: str, text: str, kind: type) -> list[Any]:
 
 
 def _scratch_store(command: str, given: dict[str, Any]) -> Path | None:
-    """A file in the user's cache that only this command on this data finds again, if writable."""
+    """A store in the user's cache, keyed by the command and its data. None if not writable."""
     stat = given["data"].stat() if "data" in given else None
     what = {name: value for name, value in given.items() if name != "jobs"}
     key = version("nonlin"), command, what, stat and (stat.st_ino, stat.st_size, stat.st_mtime_ns)
