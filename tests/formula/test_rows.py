@@ -144,7 +144,7 @@ def test_what_needs_a_pointwise_activation_says_so():
         lambda: nonlin.gain(ours),
         lambda: nonlin.show(ours),
     ):
-        with pytest.raises(ValueError, match="looks along rows"):
+        with pytest.raises(ValueError, match="reduces along rows"):
             use()
     with pytest.raises(ValueError, match="do not enlarge"):
         ours(torch.ones(3), torch.ones(2, 3))

@@ -84,6 +84,7 @@ def activation[**P](
 def activation(function: Any = None, /, *, derivative: Any = None) -> Any:
     """Turn a function, written in ordinary torch, into a fused `Activation`.
 
+    >>> import torch
     >>> @activation
     ... def snake(x, alpha=1.0):
     ...     return x + torch.sin(alpha * x) ** 2 / alpha
