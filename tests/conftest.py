@@ -8,7 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from nonlin.activations import losses
 from nonlin.ops import uses_kernel
+from nonlin.ops.loss import chunks
 
 # The first call of a formula compiles its kernel, which a deadline would mistake for a hang.
 settings.register_profile("nonlin", derandomize=True, deadline=None, database=None)
@@ -55,6 +57,17 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def timm():
     return importlib.import_module("timm")
+
+
+@pytest.fixture(scope="module")
+def small_losses():
+    """Losses of any size use the kernels, in small chunks, for the rest of the module."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(losses, "_FEWEST_LOGITS", 1)
+        monkeypatch.setattr(losses, "_FEWEST_CLASSES", 1)
+        monkeypatch.setattr(chunks, "_FEWEST_BYTES", 1)
+        monkeypatch.setattr(chunks, "_FEWEST_TOKENS", {"cpu": 8, "cuda": 8})
+        yield
 
 
 @pytest.fixture(autouse=True)

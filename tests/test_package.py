@@ -33,7 +33,7 @@ def test_the_version():
 def test_a_type_checker_finds_misspellings(tmp_path):
     lines = ["import nonlin, torch", "x = torch.ones(3)", *RIGHT, *WRONG]
     (file := tmp_path / "use.py").write_text("\n".join(lines))
-    report, _, _ = api.run([str(file), "--follow-imports=silent"])
+    report, _, _ = api.run([str(file)])
     errors = {
         int(line.split("use.py:")[1].split(":")[0])
         for line in report.splitlines()

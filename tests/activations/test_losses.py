@@ -9,17 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nonlin
-from nonlin.activations import losses
 from nonlin.measure.memory import allocated
-from nonlin.ops.loss import chunks
 
-
-@pytest.fixture(autouse=True, scope="module")
-def small_chunks():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(losses, "_FEWEST_LOGITS", 1)
-        patch.setattr(chunks, "_FEWEST_TOKENS", {"cpu": 8, "cuda": 8})
-        yield
+pytestmark = pytest.mark.usefixtures("small_losses")
 
 
 def head(tokens=37, width=12, classes=53, dtype=torch.float32):

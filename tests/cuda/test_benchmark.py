@@ -8,7 +8,7 @@ import torch
 from nonlin.bench import Options, gpu
 from nonlin.bench.suite import HELD, Cell
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("through_triton")]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("through_triton", "small_losses")]
 
 TINY = gpu.Scale("cpu", tokens=16, width=128, features=32, classes=64, queued=1)
 

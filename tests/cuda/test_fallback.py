@@ -79,7 +79,7 @@ def test_value_and_gradients(case, after, dtype):
         assert_same_function(ours, peer, *inputs, twice=False)
 
 
-def test_the_loss():
+def test_the_loss(small_losses):
     x, weight = (torch.randn(rows, 4, requires_grad=True) for rows in (5, 37))
     labels = torch.tensor([0, 36, -100, 3, 3])
     with failing():

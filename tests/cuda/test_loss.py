@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import nonlin
 
-pytestmark = pytest.mark.usefixtures("through_triton")
+pytestmark = pytest.mark.usefixtures("through_triton", "small_losses")
 
 
 @pytest.mark.parametrize("classes", [37, 20_001])

@@ -13,8 +13,8 @@ from nonlin.formula import capture
 from nonlin.ops import loss, uses_kernel
 from nonlin.ops.guard import is_plain_weight, uses_operator
 
-# Below this many logits, torch's few operations are quicker.
-_FEWEST_LOGITS = 2**17
+# With fewer logits, or shorter rows of them, torch's functions are faster and need little memory.
+_FEWEST_LOGITS, _FEWEST_CLASSES = 2**19, 32
 
 
 def cross_entropy(
@@ -30,7 +30,8 @@ def cross_entropy(
     """-log softmax(input)[target], as in torch. Saves the input, but no probabilities."""
     targets = loss.Targets(target, weight, ignore_index, reduction, label_smoothing)
     is_plain = size_average is None and reduce is None and uses_kernel(input)
-    if is_plain and input.ndim > 1 and input.numel() >= _FEWEST_LOGITS and input.stride(1) == 1:
+    has_dense_rows = is_plain and input.ndim > 1 and input.stride(1) == 1
+    if has_dense_rows and _is_large(input.numel(), input.size(1)):
         rows, dtype = input.movedim(1, -1), loss_dtype(input.dtype, input.device, weight)
         if dtype and targets.are_supported(rows.shape[:-1], rows.shape[-1], input.device):
             return loss.from_logits(rows.flatten(0, -2), targets).to(dtype)
@@ -67,6 +68,9 @@ def linear_cross_entropy(
     targets = loss.Targets(target, weight, ignored, reduction, label_smoothing)
     operands = input, linear_weight, linear_bias
     function = get(activation) if isinstance(activation, str) else activation
+    classes = linear_weight.shape[:1].numel()
+    if not _is_large(target.numel() * classes, classes):
+        return _in_torch(*operands, function, targets)
     # Under torch.compile the kernels run inside a custom operator.
     as_operator = uses_operator(*operands)
     if not (as_operator or _are_plain(*operands)):
@@ -123,6 +127,10 @@ def loss_dtype(
     return logits if weight is None or getattr(weight, "dtype", None) == logits else None
 
 
+def _is_large(logits: int, classes: int) -> bool:
+    return logits >= _FEWEST_LOGITS and classes >= _FEWEST_CLASSES
+
+
 def _are_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     is_plain = uses_kernel(input) if bias is None else uses_kernel(input, bias)
     return is_plain and is_plain_weight(weight)
@@ -152,8 +160,11 @@ def _in_torch(
             "linear_weight needs the shape (classes, features), or (classes, ..., features) for an "
             f"input of two dimensions, but got {tuple(weight.shape)} and {tuple(input.shape)}."
         )
-    logits = F.linear(input, weight.flatten(0, -2), None if bias is None else bias.flatten())
-    logits = logits.view(*logits.shape[:-1], *weight.shape[:-1])
+    if weight.ndim == 2:
+        logits = F.linear(input, weight, bias)
+    else:
+        logits = F.linear(input, weight.flatten(0, -2), None if bias is None else bias.flatten())
+        logits = logits.unflatten(-1, weight.shape[:-1])
     logits = logits if function is None else function(logits)
     if input.ndim <= 2:
         return targets.in_torch(logits)

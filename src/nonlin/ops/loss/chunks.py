@@ -13,6 +13,8 @@ from nonlin.ops.loss.rows import Rows
 # The size of a chunk's logits, unless that leaves too few tokens for a fast matrix product.
 _BYTES = {"cpu": 48 * 2**20, "cuda": 512 * 2**20}
 _FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
+# Smaller chunks would save little memory, and spend their time in Python.
+_FEWEST_BYTES = 4 * 2**20
 # How many rows of a 16-bit weight gradient are computed at a time, to add to the float32 sum.
 _SLAB = {"cpu": 2**13, "cuda": 2**16}
 
@@ -39,20 +41,21 @@ def chunked_loss(
     ]
     losses = table.new_zeros(tokens)
     # Ignored tokens are skipped on the CPU only, since counting them would synchronise a GPU.
-    kept = table[:, 1:].any(1).nonzero().view(-1) if input.is_cpu else None
+    skips = input.is_cpu and table[0].min() < 0
+    kept = (table[0, :, 0] >= 0).nonzero().view(-1) if skips else None
     count = tokens if kept is None else len(kept)
     size = _chunk_size(count, classes * dtype.itemsize, kind)
     buffer = input.new_empty(min(size, count), classes)
     for start in range(0, count, size):
         chosen = slice(start, start + size) if kept is None else kept[start : start + size]
-        x, entries = input[chosen], table[chosen]
+        x, entries = input[chosen], table[:, chosen]
         logits = buffer[: len(x)]
         addmm(logits, bias, x, weight.T)
-        losses[chosen], statistics = rows.losses(logits, entries)
+        losses[chosen], saved = rows.losses(logits, entries)
         if grad_losses is None:
             continue
         grad_logits, *grad_parameters = rows.gradients(
-            logits, entries, statistics, grad_losses[chosen], needed[3:], overwrite=True
+            logits, entries, saved, grad_losses[chosen], needed[3:], overwrite=True
         )
         if grads[0] is not None:
             grad_x = x.new_empty(x.shape)
@@ -69,7 +72,8 @@ def chunked_loss(
 
 def _chunk_size(tokens: int, row_bytes: int, kind: str) -> int:
     """Chunks are of about equal size, and an eighth of the tokens at most, if there are many."""
-    most = max(min(_BYTES[kind] // row_bytes, tokens // 8), _FEWEST_TOKENS[kind])
+    fewest = max(_FEWEST_TOKENS[kind], _FEWEST_BYTES // row_bytes)
+    most = max(min(_BYTES[kind] // row_bytes, tokens // 8), fewest)
     chunks = max(1, -(-tokens // most))
     return max(1, -(-tokens // (8 * chunks))) * 8
 

@@ -1,5 +1,6 @@
-"""The loss of some rows of logits, and its gradient: one row kernel and one pointwise kernel."""
+"""The loss of some rows of logits, and its gradient."""
 
+import functools
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -15,54 +16,65 @@ from nonlin.formula.reductions import row_max
 from nonlin.kernels.launcher import launch, launch_into
 from nonlin.ops.loss.targets import Targets
 
-_CLASS, _CLASS_WEIGHT, _LABEL, _PEAK, _SCALE, _LABEL_WEIGHT, _SMOOTHING_WEIGHT = (
-    Node("parameter", value=f"loss {name}")
-    for name in ("class", "class weight", "label", "peak", "scale", "label weight", "smoothing")
+
+def _variables(*names: str) -> list[Node]:
+    return [Node("parameter", value=f"loss {name}") for name in names]
+
+
+# One value for each class.
+_CLASS, _CLASS_WEIGHT = _COLUMNS = _variables("class", "class weight")
+# One value for each token, and three for the whole batch.
+_LABEL, _WEIGHT, _LABEL_SHARE, _CLASS_SHARE, _TOTAL_WEIGHT = _TARGETS = _variables(
+    "label", "weight", "label share", "class share", "total weight"
 )
+# What backward needs of each token.
+_PEAK, _INVERSE_TOTAL, _GRAD_LOSS = _SAVED = _variables("peak", "inverse total", "grad")
+
 _IS_LABEL = _CLASS.equals(_LABEL)
+_LABEL_WEIGHT = _WEIGHT * _LABEL_SHARE
+# The weight that label smoothing gives each class.
+_SMOOTHING_WEIGHT = where(_LABEL < 0, 0, _CLASS_SHARE)
 
 
 class Rows:
-    """Cross-entropy of formula(logits, *parameters). `table` comes from `Targets.table`."""
+    """Cross-entropy of formula(logits, *parameters). `table` comes from `Targets.table`.
+
+    The arithmetic for each token is in the kernels too. As torch operations, it would take as long
+    as half a million logits.
+    """
 
     def __init__(
         self, formula: Formula, parameters: Sequence[Any], targets: Targets, classes: int
     ) -> None:
         self.formula, self.parameters = formula, parameters
-        self.smooths = targets.label_smoothing > 0
-        weight = None if targets.weight is None else targets.weight.float()
-        self.total_weight = classes if weight is None else weight.sum()
+        smoothing = float(targets.label_smoothing)
+        self.smooths = smoothing > 0
+        weight = targets.weight if self.smooths else None
         indices = torch.arange(classes, dtype=torch.float32, device=targets.labels.device)
-        self.columns = [indices, weight if weight is not None and self.smooths else 1.0]
+        self.columns = [indices, 1.0 if weight is None else weight]
+        total_weight = float(classes) if weight is None else weight.sum()
+        self.shares = [1 - smoothing, smoothing / classes, total_weight]
 
-    def losses(self, logits: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's loss, and its maximum and sum of exponentials for backward."""
-        label, label_weight, smoothing_weight = table.split(1, dim=1)
-        values = [logits, *self.parameters, *self.columns, label.contiguous()]
-        peak, total, picked, *weighted = launch(_statistics(self.formula, self.smooths), values)
-        # The row's maximum is subtracted, so that a large common offset costs no precision.
-        logarithm = total.log()
-        losses = label_weight * (logarithm - picked)
-        if self.smooths:
-            losses += smoothing_weight * (logarithm * self.total_weight - weighted[0])
-        is_ignored = (label_weight == 0) & (smoothing_weight == 0)
-        return losses.masked_fill_(is_ignored, 0).view(-1), torch.cat([peak, total], 1)
+    def losses(self, logits: Tensor, table: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """Each row's loss and, for backward, its maximum and 1 / Σ exp(logit - maximum)."""
+        label, weight = table.unbind()
+        values = [logits, *self.parameters, *self.columns, label]
+        peak, *sums = launch(_statistics(self.formula, self.smooths), values)
+        losses, inverse_total = launch(_loss(self.smooths), [label, weight, *self.shares, *sums])
+        return losses.view(-1), (peak, inverse_total)
 
     def gradients(
         self,
         logits: Tensor,
         table: Tensor,
-        statistics: Tensor,
+        saved: Sequence[Tensor],
         grad_losses: Tensor,
         needed: Sequence[bool],
         overwrite: bool,
     ) -> Sequence[Tensor]:
         """The gradient of the logits, and of each parameter whose gradient is `needed`."""
-        label, peak, total = table[:, :1], statistics[:, :1], statistics[:, 1:]
-        label_weight, smoothing_weight = (table[:, 1:] * grad_losses.reshape(-1, 1)).split(1, dim=1)
-        scale = (label_weight + smoothing_weight * self.total_weight) / total
-        rows = [each.contiguous() for each in (label, peak, scale, label_weight, smoothing_weight)]
-        values = [logits, *self.parameters, *self.columns, *rows]
+        values = [logits, *self.parameters, *self.columns, *table.unbind(), *self.shares]
+        values += [*saved, grad_losses.unsqueeze(1)]
         formula = _gradient(self.formula, self.smooths, (True, *needed))
         if any(needed) or not overwrite:
             return launch(formula, values)
@@ -74,20 +86,35 @@ def _statistics(formula: Formula, smooths: bool) -> Formula:
     """The row statistics. They are declared as gradients of the label, so each is summed by row."""
     if (key := ("loss statistics", smooths)) not in formula.cache:
         peak = row_max(formula.body)
+        # The row's maximum is subtracted, so that a large common offset costs no precision.
         shifted = formula.body - peak
-        terms = [where(_IS_LABEL, peak, 0), Node("decay", shifted), where(_IS_LABEL, shifted, 0)]
-        terms += [shifted * _CLASS_WEIGHT] * smooths
-        variables = [*formula.variables, _CLASS, _CLASS_WEIGHT, _LABEL]
+        terms = [where(_CLASS.equals(0), peak, 0), Node("decay", shifted)]
+        terms += [where(_IS_LABEL, shifted, 0), *[shifted * _CLASS_WEIGHT] * smooths]
+        variables = [*formula.variables, *_COLUMNS, _LABEL]
         formula.cache[key] = Formula(variables, terms, [len(variables) - 1] * len(terms))
     return formula.cache[key]
 
 
+@functools.cache
+def _loss(smooths: bool) -> Formula:
+    """A token's loss, from the sums of `_statistics`."""
+    total, picked, weighted = sums = _variables("total", "picked", "weighted")
+    logarithm = Node("log", total)
+    loss, is_ignored = _LABEL_WEIGHT * (logarithm - picked), _WEIGHT.equals(0)
+    if smooths:
+        loss += _CLASS_SHARE * (logarithm * _TOTAL_WEIGHT - weighted)
+        is_ignored = _LABEL < 0
+    return Formula([*_TARGETS, *sums[: 2 + smooths]], [where(is_ignored, 0, loss), 1 / total])
+
+
 def _gradient(formula: Formula, smooths: bool, needed: tuple[bool, ...]) -> Formula:
     if (key := ("loss gradient", smooths, needed)) not in formula.cache:
-        outer = Node("decay", formula.body - _PEAK) * _SCALE - where(_IS_LABEL, _LABEL_WEIGHT, 0)
-        outer = outer - _SMOOTHING_WEIGHT * _CLASS_WEIGHT if smooths else outer
+        label, smoothing = _LABEL_WEIGHT * _GRAD_LOSS, _SMOOTHING_WEIGHT * _GRAD_LOSS
+        scale = (label + smoothing * _TOTAL_WEIGHT if smooths else label) * _INVERSE_TOTAL
+        outer = Node("decay", formula.body - _PEAK) * scale - where(_IS_LABEL, label, 0)
+        outer = outer - smoothing * _CLASS_WEIGHT if smooths else outer
         targets = list(compress(range(len(needed)), needed))
         outputs = [times(outer, derivative(formula.body, formula.variables[i])) for i in targets]
-        more = _CLASS, _CLASS_WEIGHT, _LABEL, _PEAK, _SCALE, _LABEL_WEIGHT, _SMOOTHING_WEIGHT
-        formula.cache[key] = Formula([*formula.variables, *more], outputs, targets)
+        variables = [*formula.variables, *_COLUMNS, *_TARGETS, *_SAVED]
+        formula.cache[key] = Formula(variables, outputs, targets)
     return formula.cache[key]

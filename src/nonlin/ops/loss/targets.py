@@ -58,25 +58,22 @@ class Targets(NamedTuple):
         )
 
     def table(self, classes: int) -> tuple[Tensor, Tensor]:
-        """Three columns for each token, and the number by which the losses' sum is divided.
+        """Each token's label and weight, and the number by which the losses' sum is divided.
 
-        The columns are the label, its weight in the loss, and the weight that smoothing gives each
-        class. Both weights are zero for an ignored token. Nothing here synchronises a GPU.
+        The table is float32, of shape (2, tokens, 1). An ignored token has the label -1 and the
+        weight 0. Nothing here synchronises a GPU.
         """
-        labels = self.labels.flatten()
+        labels = self.labels.reshape(-1, 1)
         is_counted = labels != self.ignore_index
-        labels = labels.where(is_counted, 0)
-        if labels.is_cpu and (wrong := labels[(labels < 0) | (labels >= classes)]).numel():
-            raise IndexError(f"Target {wrong[0]} is out of bounds.")
-        weight = labels.new_ones(classes) if self.weight is None else self.weight
-        # On a GPU, index_select is what catches an out-of-range label.
-        label_weight = weight.index_select(0, labels).float().where(is_counted, 0)
-        smoothing = float(self.label_smoothing)
-        columns = (
-            labels.float(),
-            label_weight * (1 - smoothing),
-            is_counted.float() * (smoothing / classes),
-        )
-        return torch.stack(
-            columns, 1
-        ), label_weight.sum() if self.reduction == "mean" else label_weight.new_ones(())
+        indices = labels * is_counted
+        if labels.is_cpu:
+            for label in map(int, indices.aminmax()):
+                if not 0 <= label < classes:
+                    raise IndexError(f"Target {label} is out of bounds.")
+        weights = is_counted.float()
+        # On a GPU, gather is what catches an out-of-range label.
+        if self.weight is not None or not labels.is_cpu:
+            by_class = weights.new_ones(classes) if self.weight is None else self.weight
+            weights = by_class.view(-1, 1).gather(0, indices).where(is_counted, 0)
+        divisor = weights.sum() if self.reduction == "mean" else weights.new_ones(())
+        return torch.stack([labels.where(is_counted, -1), weights]), divisor
