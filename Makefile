@@ -14,7 +14,9 @@ run: .venv/installed-run
 	$(BIN)/nonlin accelerate "$(MODEL)" $(ARGS)
 
 # One thread for each worker, or they spin against each other. Tests of threading set their own.
+# Many tests start a process, which would otherwise compile the source again.
 test: lint
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST) $(ARGS)
 
 # Each has an environment of its own, made anew, so that pip picks the libraries that suit its torch.

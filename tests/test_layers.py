@@ -1,6 +1,7 @@
 """Each folder imports only from those before it, and `import nonlin` stays light."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -12,6 +13,7 @@ PACKAGE = Path(__file__).parents[1] / "src" / "nonlin"
 
 LAYERS = [
     "internals",
+    "extras",
     "display",
     "measure",
     "formula",
@@ -21,6 +23,7 @@ LAYERS = [
     "nn",
     "workloads",
     "models",
+    "loading",
     "trial",
     "health",
     "atlas",
@@ -64,6 +67,18 @@ def test_no_file_imports_from_a_later_layer():
         if names := upward_imports(file.read_text(encoding="utf-8"), package):
             faults[str(file.relative_to(PACKAGE))] = names
     assert not faults
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    files = {
+        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file
+        for file in PACKAGE.rglob("*.py")
+    }
+    graph = {}
+    for module, file in files.items():
+        names = imported_names(file.read_text(encoding="utf-8"), module.rpartition(".")[0])
+        graph[module] = {each for name in names for each in (name, name.rpartition(".")[0])}
+    assert len([*graphlib.TopologicalSorter(graph).static_order()]) > len(files)
 
 
 @pytest.mark.parametrize(

@@ -293,7 +293,7 @@ PRETRAINED = {
 
 
 def pretrained_rows():
-    from nonlin.workloads.loading import load
+    from nonlin.loading.workload import load
 
     for name, data in PRETRAINED.items():
         report = nonlin.diagnose(load(name).model, [data(name)])

@@ -5,14 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from nonlin import nn
 from nonlin.activations.activation import Activation, activation
-from nonlin.activations.exponential import celu, elu, selu, xielu
-from nonlin.activations.gated import bilinear, clamped_swiglu, geglu, glu, maxout, reglu, swiglu
-from nonlin.activations.linear import linear
-from nonlin.activations.losses import cross_entropy, linear_cross_entropy
-from nonlin.activations.norms import layer_norm, rms_norm
-from nonlin.activations.others import hardshrink, identity, snake, softshrink, tanhshrink
-from nonlin.activations.random import alpha_dropout, dropout, stochastic_gate
-from nonlin.activations.rectifiers import (
+from nonlin.activations.catalogue.exponential import celu, elu, selu, xielu
+from nonlin.activations.catalogue.others import hardshrink, identity, snake, softshrink, tanhshrink
+from nonlin.activations.catalogue.rectifiers import (
     leaky_relu,
     prelu,
     relu,
@@ -26,8 +21,7 @@ from nonlin.activations.rectifiers import (
     squareplus,
     threshold,
 )
-from nonlin.activations.registry import get, names
-from nonlin.activations.saturating import (
+from nonlin.activations.catalogue.saturating import (
     hardsigmoid,
     hardtanh,
     laplace,
@@ -37,7 +31,7 @@ from nonlin.activations.saturating import (
     step,
     tanh,
 )
-from nonlin.activations.self_gated import (
+from nonlin.activations.catalogue.self_gated import (
     gelu,
     gelu_10,
     gelu_tanh,
@@ -48,6 +42,12 @@ from nonlin.activations.self_gated import (
     silu,
     swish,
 )
+from nonlin.activations.gated import bilinear, clamped_swiglu, geglu, glu, maxout, reglu, swiglu
+from nonlin.activations.linear import linear
+from nonlin.activations.losses import cross_entropy, linear_cross_entropy
+from nonlin.activations.norms import layer_norm, rms_norm
+from nonlin.activations.random import alpha_dropout, dropout, stochastic_gate
+from nonlin.activations.registry import get, names
 from nonlin.activations.softmaxes import log_softmax, softmax
 from nonlin.formula import FormulaError
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import nonlin
 from nonlin.measure.memory import allocated
+from nonlin.ops.loss import chunks
 
 pytestmark = pytest.mark.usefixtures("small_losses")
 

@@ -4,7 +4,7 @@ from nonlin.bench import SUITES, Options
 from nonlin.bench.result import SuiteResult
 from nonlin.bench.steps import Step, step_suite
 from nonlin.bench.suite import Cell
-from nonlin.workloads.training import Recipe
+from nonlin.loading.training import Recipe
 
 PEAKS = {"eager": 8, "nonlin": 2, "compile": 4, "nonlin + compile": 3}
 

@@ -1,4 +1,4 @@
-"""Users' formulas that look along the last dimension, against the same code run by torch."""
+"""Users' formulas that reduce along the last dimension, against the same code run by torch."""
 
 import copy
 import pickle

@@ -48,7 +48,7 @@ def test_a_varying_number_compiles_no_kernel(monkeypatch):
     module = accelerated(module_of(lambda self, x: x * torch.sigmoid(self.beta * x), beta=1.1))
     (node,) = kernel_nodes(module(rows()))
     module.beta = 1.2
-    assert kernel_nodes(module(rows()))[0].work[0] is node.work[0]
+    assert kernel_nodes(module(rows()))[0].recorded[0] is node.recorded[0]
 
 
 def test_a_forward_that_is_replaced_later_runs(monkeypatch):

@@ -8,7 +8,7 @@ import transformers as tf
 from torch import nn
 
 import nonlin
-from nonlin.workloads.loading import load
+from nonlin.loading.workload import load
 
 pytestmark = pytest.mark.cpu_only
 

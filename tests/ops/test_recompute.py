@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import nonlin
 from nonlin.internals import next_sequence_nr
-from nonlin.ops.recompute import mark_exposed, note_edits, recomputing
+from nonlin.ops.recompute import mark_exposed, mark_modified, recomputing
 
 CHAINS = {
     "activation": nonlin.gelu,
@@ -26,7 +26,7 @@ def changed_in_place(x):
     hidden = nonlin.gelu(x)
     with torch.no_grad():
         hidden += 1
-    note_edits([hidden])
+    mark_modified([hidden])
     return hidden
 
 

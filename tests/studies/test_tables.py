@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nonlin
-from nonlin.studies import checks
 from nonlin.studies.columns import read_column
 from nonlin.studies.dataset import make_dataset
 from nonlin.studies.reading import read_table
@@ -184,6 +183,6 @@ def test_tensors_lists_and_images_are_arrays():
 
 
 def test_a_missing_package_names_its_install_command(monkeypatch):
-    monkeypatch.setattr(checks, "find_spec", lambda name: None)
+    monkeypatch.setattr("nonlin.extras.find_spec", lambda name: None)
     with pytest.raises(ImportError, match=r'pip install "\.\[studies\]"'):
         nonlin.compare()

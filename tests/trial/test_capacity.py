@@ -5,9 +5,9 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import nonlin
+from nonlin.loading.training import Recipe, load_for_training
 from nonlin.measure.memory import allocated
 from nonlin.trial.comparison import run_trial
-from nonlin.workloads.training import Recipe, load_for_training
 
 
 def real_peak(model, batch):

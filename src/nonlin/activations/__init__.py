@@ -1,6 +1,5 @@
-"""The `Activation` object, and the catalogue with a file for each family."""
+"""The `Activation` class, the catalogue, and the gated units, norms, losses and dropout."""
 
-# Importing a family registers its activations.
-from nonlin.activations import exponential, others, rectifiers, saturating, self_gated
+from nonlin.activations import catalogue
 
-__all__ = ["exponential", "others", "rectifiers", "saturating", "self_gated"]
+__all__ = ["catalogue"]

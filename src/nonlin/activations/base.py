@@ -19,7 +19,7 @@ from nonlin.formula.graph import substitute
 from nonlin.formula.traced import Traced
 from nonlin.formula.writing import write_number
 from nonlin.ops import uses_kernel
-from nonlin.ops.dispatch_cache import DispatchCache, finished
+from nonlin.ops.dispatch_cache import DispatchCache, run_prepared
 from nonlin.ops.elementwise import prepare_pointwise
 from nonlin.ops.in_place import through_a_copy
 from nonlin.ops.observing import call_observer, is_observed
@@ -46,7 +46,7 @@ class ActivationBase[**P]:
         self._default_options = tuple(choices[0] for choices in self.options.values())
         default = definition.folded.get(self._default_options)
         # The formula of the input alone, with every default folded in, if all have one.
-        self.usual_formula = default.value if default and default.slope else None
+        self.default_formula = default.value if default and default.slope else None
 
     @overload
     def __call__[Array: (Tensor, np.ndarray)](
@@ -93,8 +93,8 @@ class ActivationBase[**P]:
 
         None if a call with these arguments does more than run one pointwise kernel.
         """
-        if not args and not kwargs and self.usual_formula is not None:
-            return self.usual_formula, []
+        if not args and not kwargs and self.default_formula is not None:
+            return self.default_formula, []
         forms, values, inplace = self._bind(args, kwargs)
         is_plain = forms.slope is not None and not inplace
         return (forms.value, values) if is_plain and uses_kernel(*values) else None
@@ -195,11 +195,13 @@ class ActivationBase[**P]:
 def _along_rows(formula: Formula, values: list[Any], inplace: bool) -> Any:
     if is_observed():
         return call_observer(
-            formula, values, inplace, lambda: finished(_along_rows(formula, values, inplace))
+            formula, values, inplace, lambda: run_prepared(_along_rows(formula, values, inplace))
         )
     if not inplace:
         return prepare_row_formula(formula, values)
-    return through_a_copy(lambda *copied: finished(prepare_row_formula(formula, copied)), values)
+    return through_a_copy(
+        lambda *copied: run_prepared(prepare_row_formula(formula, copied)), values
+    )
 
 
 def _inline(formula: Formula, values: list[Any], inplace: bool) -> Traced:

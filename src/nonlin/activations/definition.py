@@ -9,7 +9,7 @@ from typing import Any
 from nonlin.activations.signature import by_keyword, check_names, read_signature
 from nonlin.formula import Formula, FormulaError
 from nonlin.formula.calculus import derivative
-from nonlin.formula.formula import X, finished
+from nonlin.formula.formula import X, check_and_stabilise
 from nonlin.formula.graph import ZERO, Node, constant, substitute, variables
 from nonlin.formula.reductions import COUNT, varies_along_rows
 from nonlin.formula.rewrites import stabilise
@@ -31,7 +31,7 @@ class Forms:
     def of(cls, body: Node, parameters: list[Node]) -> "Forms":
         value = Formula([X, *parameters], [body])
         if not value.reduces and COUNT not in variables(body):
-            return cls(value, value.slope())
+            return cls(value, value.derivative())
         if not value.reduces or not varies_along_rows(body):
             raise FormulaError(
                 "It must combine a row's statistics with its elements, as in "
@@ -123,7 +123,7 @@ def _with_derivatives(
     pairs = [
         (v, derivatives[n] if n in derivatives else derivative(body, v)) for n, v in named.items()
     ]
-    return finished(Node("with_slopes", body, *itertools.chain(*pairs)))
+    return check_and_stabilise(Node("with_slopes", body, *itertools.chain(*pairs)))
 
 
 def _trace_derivative(function: Callable[..., Any], given: Mapping[str, Any]) -> Node:

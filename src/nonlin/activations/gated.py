@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.overrides import is_tensor_like
 
 from nonlin.activations.activation import Value, activation
-from nonlin.activations.others import identity
+from nonlin.activations.catalogue.others import identity
+from nonlin.activations.catalogue.rectifiers import relu
+from nonlin.activations.catalogue.saturating import sigmoid
+from nonlin.activations.catalogue.self_gated import gelu, silu, swish
 from nonlin.activations.packing import Layout, halves
-from nonlin.activations.rectifiers import relu
-from nonlin.activations.saturating import sigmoid
-from nonlin.activations.self_gated import gelu, silu, swish
 from nonlin.formula import Formula
 from nonlin.formula.formula import UP
 from nonlin.formula.graph import Node, is_nan, substitute, where

@@ -14,7 +14,7 @@ from nonlin.formula import Formula, FormulaError
 from nonlin.formula.traced import Traced
 from nonlin.kernels.plain import SIXTEEN_BIT
 from nonlin.ops import uses_kernel
-from nonlin.ops.dispatch_cache import PreparedCall, finished
+from nonlin.ops.dispatch_cache import PreparedCall, run_prepared
 
 # An output this large gets newly mapped memory, which a kernel fills twice as fast on huge pages.
 _FRESH_ELEMENTS = 2**23
@@ -91,7 +91,7 @@ class PerChannel[**P](BuiltIn[P]):
         if not isinstance(input, Tensor) or inplace or not _is_autocast(input):
             return super()._apply(formula, dim, inplace, input, *values)
         # A later call may differ in autocast's dtype alone, so this call must not be cached.
-        return finished(super()._apply(formula, dim, False, *map(_autocast, (input, *values))))
+        return run_prepared(super()._apply(formula, dim, False, *map(_autocast, (input, *values))))
 
     def _shaped(self, value: Any, input: Any, dim: int | None) -> Any:
         value = super()._shaped(value, input, dim)

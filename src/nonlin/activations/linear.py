@@ -29,6 +29,6 @@ def linear(
         formula, values = bound
         if fits_epilogue(formula, values, projection.shape):
             return evaluate(Applied(formula, (projection, *values)))
-    project: Any = operator.linear if operator.gains(input, weight, bias) else F.linear
+    project: Any = operator.linear if operator.is_faster(input, weight, bias) else F.linear
     result = project(input, weight, bias) if projection is None else evaluate(projection)
     return result if function is None else function(result)

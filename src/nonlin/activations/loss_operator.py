@@ -41,7 +41,7 @@ def _has_formula(activation: str | None) -> bool:
 
 
 def _formula(activation: str | None) -> Formula | None:
-    return loss.IDENTITY if activation is None else get(activation).usual_formula
+    return loss.IDENTITY if activation is None else get(activation).default_formula
 
 
 @torch.library.custom_op("nonlin::linear_cross_entropy", mutates_args=())

@@ -90,7 +90,7 @@ def linear_cross_entropy(
             logits_dtype = function(row).dtype
     dtype = loss_dtype(logits_dtype, input.device, weight)
     is_supported = (
-        are_served(input.shape[:-1], linear_weight, parameters, targets)
+        kernels_support(input.shape[:-1], linear_weight, parameters, targets)
         if parameters
         else targets.are_supported(input.shape[:-1], len(linear_weight), input.device)
     )
@@ -104,7 +104,7 @@ def linear_cross_entropy(
     return loss.from_projection(*operands, formula, parameters, targets, product).to(dtype)
 
 
-def are_served(
+def kernels_support(
     rows: tuple[int, ...], weight: Tensor, parameters: Sequence[Any], targets: loss.Targets
 ) -> bool:
     """Whether the kernels support these targets, and a formula with these parameters."""

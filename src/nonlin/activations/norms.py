@@ -13,7 +13,7 @@ from nonlin.formula.graph import Node, where
 from nonlin.formula.reductions import COUNT, row_max, row_mean, row_sum
 from nonlin.kernels.plain import SIXTEEN_BIT
 from nonlin.ops import uses_kernel
-from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, finished
+from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, run_prepared
 from nonlin.ops.dtypes import dtype_in_torch
 from nonlin.ops.rowwise import (
     GRAD_OUTPUT,
@@ -119,7 +119,7 @@ def _row_values(
 
 
 def _shaped_like(input: Tensor, call: PreparedCall) -> Tensor | PreparedCall:
-    return call if call.tensors[0].ndim == input.ndim else finished(call).view(input.shape)
+    return call if call.tensors[0].ndim == input.ndim else run_prepared(call).view(input.shape)
 
 
 def _layer_norm_in_torch(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:

@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nonlin.activations.activation import Activation, activation
-from nonlin.activations.exponential import SELU_ALPHA, SELU_SCALE
+from nonlin.activations.catalogue.exponential import SELU_ALPHA, SELU_SCALE
+from nonlin.activations.catalogue.saturating import sigmoid
 from nonlin.activations.registry import get
-from nonlin.activations.saturating import sigmoid
 from nonlin.formula import Formula
 from nonlin.formula.formula import X
 from nonlin.formula.graph import Node, where
 from nonlin.kernels.operands import Numbers, Tensors, split
 from nonlin.ops import pointwise, uses_kernel
-from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, finished
+from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, run_prepared
 from nonlin.ops.elementwise import prepare_pointwise
 from nonlin.ops.noise import NOISE, RATE, SEEDS, draw_seeds, dropped
 
@@ -77,7 +77,7 @@ def stochastic_gate(
     activation or formula text. Its value is clamped to [0, 1]. Hendrycks and Gimpel (2016).
     """
     chance = distribution(probability)
-    formula = chance.usual_formula if uses_kernel(input) else None
+    formula = chance.default_formula if uses_kernel(input) else None
     if formula is None:
         keep = chance(input).clamp(0, 1)
         if training:
@@ -91,7 +91,9 @@ def stochastic_gate(
             Formula([X], [where(clamped <= 0, 0, X * clamped)]),
         )
     sample, mean = formula.cache["stochastic gate"]
-    return finished(_with_noise(sample, input, [], False)) if training else pointwise(mean, input)
+    return (
+        run_prepared(_with_noise(sample, input, [], False)) if training else pointwise(mean, input)
+    )
 
 
 def distribution(probability: str | Activation) -> Activation:
@@ -104,12 +106,12 @@ def _with_noise(
     formula: Formula, input: Tensor, numbers: list[float], inplace: bool
 ) -> Tensor | PreparedCall:
     if input.ndim == 0:  # Seeds on a GPU are tensors, and would count towards its dtype.
-        return finished(_with_noise(formula, input[None], numbers, inplace))[0]
+        return run_prepared(_with_noise(formula, input[None], numbers, inplace))[0]
     if input.is_contiguous() or inplace:
         return _with_fresh_seeds(formula, input, numbers, inplace)
     # The noise follows the order of the dimensions, so put those in the order of memory.
     order = sorted(range(input.ndim), key=input.stride().__getitem__, reverse=True)
-    result = finished(_with_fresh_seeds(formula, input.permute(order), numbers, False))
+    result = run_prepared(_with_fresh_seeds(formula, input.permute(order), numbers, False))
     return result.permute([order.index(dim) for dim in range(input.ndim)])
 
 
@@ -126,6 +128,6 @@ def _with_fresh_seeds(
             return prepared(*split(values))
         found = prepare_pointwise(formula, values, inplace)
         prepared = found.apply if isinstance(found, PreparedCall) else None
-        return finished(found)
+        return run_prepared(found)
 
     return PreparedCall(apply, [input], numbers)

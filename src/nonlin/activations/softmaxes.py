@@ -11,7 +11,7 @@ from nonlin.formula.formula import X
 from nonlin.formula.graph import Node
 from nonlin.formula.reductions import row_max, row_sum
 from nonlin.ops import uses_kernel
-from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, finished
+from nonlin.ops.dispatch_cache import DispatchCache, PreparedCall, run_prepared
 from nonlin.ops.dtypes import dtype_in_torch
 from nonlin.ops.observing import is_observed
 from nonlin.ops.rowwise import GRAD_OUTPUT, RowOperation, prepare_rowwise
@@ -45,7 +45,7 @@ def _along(
     dtype = dtype or dtype_in_torch(in_torch, [input])
     if dim in (-1, input.ndim - 1):
         return prepare_rowwise(operation, dtype, input)
-    rows = finished(prepare_rowwise(operation, dtype, input.movedim(dim, -1)))
+    rows = run_prepared(prepare_rowwise(operation, dtype, input.movedim(dim, -1)))
     return rows.movedim(-1, dim).contiguous()
 
 

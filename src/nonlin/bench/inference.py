@@ -21,8 +21,8 @@ from nonlin.bench.models import BERT, LLAMA, runners_for
 from nonlin.bench.runtimes import REST_SECONDS, onnxruntime_session
 from nonlin.bench.suite import Case, Options, Suite
 from nonlin.bench.targets import at_least, over_both_peers, ratio, where
+from nonlin.loading.workload import as_model_error
 from nonlin.workloads.inputs import Sizes
-from nonlin.workloads.loading import blaming_the_model
 from nonlin.workloads.runner import Runner, float_tensors
 
 _SOURCES = (BERT, "sentence-transformers/all-MiniLM-L6-v2", "google/vit-base-patch16-224", LLAMA)
@@ -49,7 +49,7 @@ def inference_cases(options: Options, sources: Sequence[str] = _SOURCES) -> list
 
 def _measure(source: str, threads: int, options: Options) -> dict[str, float]:
     settle_allocator()
-    with using_threads(threads), blaming_the_model(f"cannot measure {source}"):
+    with using_threads(threads), as_model_error(f"cannot measure {source}"):
         runners = runners_for(source, Sizes(8, 128), "float32", threads, options.compile)
         calls: dict[str, Callable[[], object]] = {n: each.infer for n, each in runners.items()}
         calls |= _in_runtimes(runners["eager"], threads)

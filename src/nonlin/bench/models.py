@@ -12,11 +12,11 @@ import torch
 from nonlin.bench.compiled import settings
 from nonlin.bench.conditions import settle_allocator, using_threads
 from nonlin.bench.suite import HELD, INFERENCE, PEAK, TRAINING, Case, Cell, Options, Target
+from nonlin.loading.workload import Workload, as_model_error, load
 from nonlin.measure.memory import allocated
 from nonlin.measure.timing import interleaved
 from nonlin.models import accelerate
 from nonlin.workloads.inputs import Sizes
-from nonlin.workloads.loading import Workload, blaming_the_model, load
 from nonlin.workloads.runner import Runner, copy_sharing_weights
 
 # Two runs of the same code differ by about this much.
@@ -85,7 +85,7 @@ def _measure(
 ) -> dict[str, float]:
     settle_allocator()
     advice = " (if torch.compile failed, pass --no-compile)" if options.compile else ""
-    with using_threads(threads), blaming_the_model(f"cannot measure {subject.name}{advice}"):
+    with using_threads(threads), as_model_error(f"cannot measure {subject.name}{advice}"):
         runners = runners_for(subject.source, subject.sizes, dtype, threads, options.compile)
         if measure in (HELD, PEAK):
             return {name: step_memory(runner, measure) for name, runner in runners.items()}

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nonlin.bench.suite import Case, Options
+from nonlin.extras import require
 
 _PROBES = Path(__file__).with_name("probes.py")
 
@@ -42,8 +43,7 @@ def leak_cases(options: Options) -> list[Case]:
 
 
 def measure_growth(job: str, warm_up: int, count: int) -> dict[str, float]:
-    if not find_spec("psutil"):
-        raise ImportError('The leaks suite needs psutil: pip install ".[bench]"')
+    require("bench", "psutil")
     return probe("growth", job, warm_up, count)
 
 

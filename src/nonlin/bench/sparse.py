@@ -14,12 +14,12 @@ from nonlin.bench.conditions import settle_allocator, using_threads
 from nonlin.bench.inputs import normal
 from nonlin.bench.suite import HELD, INFERENCE, TRAINING, Case, Options, Suite, Target
 from nonlin.bench.targets import at_least, at_most, ratio, where
+from nonlin.loading.workload import as_model_error, load
 from nonlin.measure.memory import allocated
 from nonlin.measure.timing import interleaved
 from nonlin.models import accelerate
 from nonlin.nn import FeedForward
 from nonlin.workloads.inputs import Inputs, Sizes
-from nonlin.workloads.loading import blaming_the_model, load
 from nonlin.workloads.runner import Runner, copy_sharing_weights
 
 _BLOCK, _ENCODER = "block", "t5-small encoder"
@@ -56,7 +56,7 @@ def _encoder_runners() -> Runners:
 
     from transformers import AutoTokenizer
 
-    with blaming_the_model(f"cannot load {_T5}"):
+    with as_model_error(f"cannot load {_T5}"):
         tokenizer = AutoTokenizer.from_pretrained(_T5, trust_remote_code=False)
     lines = (topics["objects"] + topics["execmodel"]).splitlines()
     text = " ".join(line for line in lines if line[:1].isalpha())

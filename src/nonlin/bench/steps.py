@@ -14,9 +14,9 @@ from nonlin.bench.limit import beside_limit, multiply_adds, share_of_limit
 from nonlin.bench.models import GPT2, LLAMA, NO_SLOWER, runners_of, step_memory
 from nonlin.bench.suite import PEAK, TRAINING, Case, Options, Suite, Target
 from nonlin.bench.targets import at_least, at_most, over_both_peers, ratio, where
-from nonlin.workloads.loading import blaming_the_model
+from nonlin.loading.training import Recipe, load_for_training
+from nonlin.loading.workload import as_model_error
 from nonlin.workloads.runner import Runner
-from nonlin.workloads.training import Recipe, load_for_training
 
 BOTH = "nonlin + compile"
 
@@ -107,7 +107,7 @@ def _measure(
     step: Step, dtype: str, threads: int, measure: str, options: Options
 ) -> dict[str, float]:
     settle_allocator()
-    with using_threads(threads), blaming_the_model(f"cannot measure {step.name}"):
+    with using_threads(threads), as_model_error(f"cannot measure {step.name}"):
         runners = _runners(step, dtype, threads, options.compile and step.is_also_compiled)
         if measure == PEAK:
             return {name: step_memory(runner, PEAK) for name, runner in runners.items()}

@@ -86,7 +86,7 @@ def time_compare() -> dict[str, float]:
 
 
 def time_search() -> dict[str, float]:
-    """Sampling, screening, compiling, heats and semifinals. The finals' cost is fixed."""
+    """Sampling, screening, compiling, and the first two rounds. The finals' cost is fixed."""
     from nonlin.studies.dataset import make_dataset
     from nonlin.studies.rounds import Plan, shortlist
     from nonlin.studies.runner import Runner

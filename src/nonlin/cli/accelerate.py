@@ -8,10 +8,10 @@ from rich.console import Console
 
 from nonlin.cli.arguments import Dtype, DtypeOption, ModelArgument, ShapeOption
 from nonlin.cli.output import HtmlOption, JsonOption, emit, fail, stdout_to_stderr
+from nonlin.loading.training import LORA_RANK, Recipe, load_for_training
 from nonlin.measure.memory import parse_bytes
 from nonlin.trial.comparison import run_trial
 from nonlin.workloads.inputs import parse_shape
-from nonlin.workloads.training import LORA_RANK, Recipe, load_for_training
 
 BatchOption = Annotated[
     int | None, typer.Option(min=1, help="Samples in a batch. Default: chosen for the model.")

@@ -10,8 +10,8 @@ import typer
 
 from nonlin.cli.arguments import Dtype, DtypeOption, ModelArgument, ShapeOption, parse_settings
 from nonlin.cli.output import HtmlOption, JsonOption, emit, stdout_to_stderr
+from nonlin.loading.workload import as_model_error, load
 from nonlin.workloads.inputs import Sizes, parse_shape
-from nonlin.workloads.loading import blaming_the_model, load
 
 # The exit status for --fail-on. 1 and 2 mean that the command could not run.
 FAILED_CHECK = 3
@@ -78,7 +78,7 @@ def diagnose(
         else:
             feed, note = feeds.bundled(workload, sizes, batches)
             notes.append(note)
-        with blaming_the_model(f"cannot run {workload.name}"):
+        with as_model_error(f"cannot run {workload.name}"):
             report = health.diagnose(
                 workload.model, feed, thresholds=thresholds, max_batches=batches
             )

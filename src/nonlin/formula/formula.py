@@ -21,7 +21,7 @@ X = Node("input", value="x")
 UP = Node("input", value="up")
 
 
-def finished(body: Node) -> Node:
+def check_and_stabilise(body: Node) -> Node:
     """Check the size of a user's graph, and rewrite it into a numerically stable form."""
     if (size := _count_operations([body])) > MAX_OPERATIONS:
         raise FormulaError(f"It has {size} operations, and the limit is {MAX_OPERATIONS}.")
@@ -117,7 +117,7 @@ class Formula:
             self.cache["gated"] = Formula([*self.variables, UP], [self.body * UP])
         return self.cache["gated"]
 
-    def slope(self) -> Formula:
+    def derivative(self) -> Formula:
         """The derivative with respect to the first variable. It is NaN where that variable is."""
         x = self.variables[0]
         return Formula(self.variables, [where(is_nan(x), x, derivative(self.body, x))])

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nonlin.formula.errors import FormulaError, suggestion
-from nonlin.formula.formula import X, finished
+from nonlin.formula.formula import X, check_and_stabilise
 from nonlin.formula.graph import Node
 from nonlin.formula.recording import Recording
 from nonlin.formula.reductions import COUNT
@@ -71,7 +71,7 @@ def parse(text: str) -> Parsed:
         for statement in statements[:-1]:
             reader.assign(statement)
         body = reader.trace.node(reader.read(statements[-1].value))
-    return Parsed(finished(body), reader.defaults)
+    return Parsed(check_and_stabilise(body), reader.defaults)
 
 
 def _too_deep() -> FormulaError:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nonlin.formula.errors import FormulaError
-from nonlin.formula.formula import Formula, X, finished
+from nonlin.formula.formula import Formula, X, check_and_stabilise
 from nonlin.formula.graph import Node
 from nonlin.formula.recording import Recording
 from nonlin.formula.traced import Traced
@@ -29,7 +29,7 @@ def _result(returned: Any, recording: Recording) -> Node:
         raise FormulaError(
             f"It returned {type(returned).__name__}, not one tensor computed from its input."
         )
-    return finished(recording.node(returned))
+    return check_and_stabilise(recording.node(returned))
 
 
 class Capture(NamedTuple):

@@ -85,7 +85,7 @@ def is_linear(formula: Formula) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _derivative_of(formula: Formula) -> Formula:
-    return formula.slope()
+    return formula.derivative()
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nonlin.loading.workload import Workload, as_model_error
 from nonlin.workloads.inputs import Inputs, Sizes
-from nonlin.workloads.loading import Workload, blaming_the_model
 
 # No token is longer, so the rest of a large file need not be tokenised.
 _CHARACTERS_IN_A_TOKEN = 32
@@ -57,7 +57,7 @@ def from_text(workload: Workload, text: str, sizes: Sizes, count: int) -> list[I
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Read a .npy, .npz or .safetensors file. Nothing is unpickled."""
-    with blaming_the_model(f"cannot read {path}"):
+    with as_model_error(f"cannot read {path}"):
         if path.suffix.lower() == ".safetensors":
             from safetensors.torch import load_file
 

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nonlin.formula import Formula, FormulaError
-from nonlin.formula.formula import X, finished
+from nonlin.formula.formula import X, check_and_stabilise
 from nonlin.formula.graph import Node, constant, substitute
 from nonlin.health.curve import is_linear
 from nonlin.health.masks import Mask
 from nonlin.health.origins import Origin, Origins
-from nonlin.models.interception import Call, is_signal
+from nonlin.models.interception import Call, is_float_tensor
 from nonlin.models.operators import CASTS, POINTWISE, argument, graph_of
 
 # The functions that consume a hidden layer's output. Losses and statistics use others.
@@ -130,7 +130,7 @@ class InlineFormulas:
         data = [each for each in tensors if not self._is_parameter(each)]
         if not data or not all(each.shape == data[0].shape for each in data):
             return None
-        if not all(is_signal(each) or each in self._traces for each in data):
+        if not all(is_float_tensor(each) or each in self._traces for each in data):
             return None
         traces = {id(each): self._trace_of(each) for each in data}
         (source, *others) = {trace.source for trace in traces.values()}
@@ -187,7 +187,7 @@ class InlineFormulas:
     def end(self, tensor: Tensor, consumer: str) -> None:
         """End the tensor's formula. `consumer` is the function that consumes it, or is "output"."""
         trace = self._traces.get(tensor)
-        if trace is None or not trace.steps or not is_signal(tensor):
+        if trace is None or not trace.steps or not is_float_tensor(tensor):
             return
         self.forget(tensor)
         known, origin = [each for each in trace.steps if each.found], trace.source.origin
@@ -209,7 +209,9 @@ class InlineFormulas:
     def end_module(self, source: object, output: object, place: Place) -> None:
         """Report a module that has returned as one activation, if it computed a formula."""
         trace = (
-            self._traces.get(output) if isinstance(output, Tensor) and is_signal(output) else None
+            self._traces.get(output)
+            if isinstance(output, Tensor) and is_float_tensor(output)
+            else None
         )
         if trace and trace.source is source and trace.steps and {*trace.steps} <= {*self._open}:
             self.forget(output)  # type: ignore[arg-type]
@@ -305,7 +307,9 @@ def _variable(tensor: Tensor) -> Node:
 def _call_of(trace: _Trace) -> Call | None:
     names = [Node("parameter", value=f"p{index}") for index in range(len(trace.parameters))]
     try:
-        body = finished(substitute(trace.node, dict(zip(trace.parameters, names, strict=True))))
+        body = check_and_stabilise(
+            substitute(trace.node, dict(zip(trace.parameters, names, strict=True)))
+        )
     except FormulaError:
         return None
     return Call(

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nonlin.activations.rectifiers import relu
-from nonlin.activations.saturating import sigmoid, tanh
+from nonlin.activations.catalogue.rectifiers import relu
+from nonlin.activations.catalogue.saturating import sigmoid, tanh
 from nonlin.formula import Formula
 from nonlin.health import remedies
 from nonlin.health.findings import Finding

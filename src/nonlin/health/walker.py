@@ -22,7 +22,7 @@ from nonlin.health.origins import Origin, Origins, Role
 from nonlin.internals import transforms_are_active
 from nonlin.models.effects import METADATA
 from nonlin.models.entry import observed
-from nonlin.models.interception import AMBIGUOUS, Call, Interceptor, is_signal
+from nonlin.models.interception import AMBIGUOUS, Call, Interceptor, is_float_tensor
 from nonlin.models.mode import tensors_in
 from nonlin.models.naming import name_of
 from nonlin.ops.observing import is_observed
@@ -174,7 +174,7 @@ class Walker(Interceptor):
     def _start(self) -> None:
         self._inline = InlineFormulas(self.origins, self._report)
         self._pass = ExitStack()
-        self._pass.enter_context(self.listening())
+        self._pass.enter_context(self.intercepting())
 
     def _end_formulas(self, output: object) -> None:
         self.suspended += 1
@@ -200,7 +200,12 @@ class Walker(Interceptor):
         try:
             mask = mask_within(module, args, kwargs, self.place.mask if self._running else None)
             source = None
-            if len(args) == 1 and not kwargs and is_signal(args[0]) and _may_be_formula(module):
+            if (
+                len(args) == 1
+                and not kwargs
+                and is_float_tensor(args[0])
+                and _may_be_formula(module)
+            ):
                 self._inline.end(args[0], "output")
                 self._inline.forget(args[0])
                 source = self._inline.source_of(args[0])

@@ -24,7 +24,7 @@ from nonlin.health.site import Site
 from nonlin.health.softmaxes import Softmax, attention_weights
 from nonlin.health.walker import Walker
 from nonlin.internals import transforms_are_active
-from nonlin.models.interception import Call, is_signal
+from nonlin.models.interception import Call, is_float_tensor
 from nonlin.models.naming import name_of
 from nonlin.workloads.runner import float_tensors
 
@@ -58,7 +58,7 @@ class Watcher(Walker):
 
     def begin(self, root: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._start_pass()
-        inputs = [each.detach() for each in (*args, *kwargs.values()) if is_signal(each)]
+        inputs = [each.detach() for each in (*args, *kwargs.values()) if is_float_tensor(each)]
         self._has_bad_input = any(has_nan_or_inf(each) for each in inputs)
         if inputs and inputs[0].numel():
             data = inputs[0].flatten()[:: 1 + 2 * (inputs[0].numel() // 2**16)].cpu().double()
@@ -140,7 +140,7 @@ class Watcher(Walker):
         self.gradients.note(name, args, kwargs, result, LOSS if self._in_loss else module)
         self._outputs.note(name, args, kwargs, result, self._in_loss)
         x: Any = args[0] if args else kwargs.get("input", kwargs.get("query"))
-        if not is_signal(x) or x.is_meta or not x.numel():
+        if not is_float_tensor(x) or x.is_meta or not x.numel():
             return
         if name in ("softmax", "log_softmax"):
             self._note_softmax(name, x, args[1] if args[1:] else kwargs.get("dim"), result)
@@ -263,7 +263,7 @@ class Watcher(Walker):
 def has_nan_or_inf(tensor: Tensor) -> bool:
     """Whether it holds NaN or +inf. -inf is allowed, since masks use it."""
     tensor = tensor.detach()
-    if not is_signal(tensor) or tensor.is_meta or not tensor.numel():
+    if not is_float_tensor(tensor) or tensor.is_meta or not tensor.numel():
         return False
     # The sum is the quickest pass, but it can overflow.
     return not math.isfinite(tensor.sum()) and not float(tensor.max()) < math.inf

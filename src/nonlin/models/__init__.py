@@ -5,9 +5,7 @@ from nonlin.models.acceleration import accelerate, restore
 from nonlin.models.report import AccelerationReport
 from nonlin.models.swap import SwapReport, swap
 from nonlin.models.swap_loading import from_pretrained
-from nonlin.workloads import pretrained
 
 migration.register()
-pretrained.load_with(from_pretrained)
 
 __all__ = ["AccelerationReport", "SwapReport", "accelerate", "from_pretrained", "restore", "swap"]

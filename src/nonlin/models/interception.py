@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nonlin.activations.saturating import sigmoid
+from nonlin.activations.catalogue.saturating import sigmoid
 from nonlin.formula import Capture, Formula, capture
 from nonlin.formula.formula import UP
 from nonlin.formula.graph import ONE, substitute
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
 
 class Interceptor(TorchFunctionMode):
-    """Inside `listening()`, activations go to `activation` and other calls to `operation`."""
+    """Inside `intercepting()`, activations go to `activation` and other calls to `operation`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Interceptor(TorchFunctionMode):
         """Called before an activation that cannot be described by a `Call`."""
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def intercepting(self) -> Iterator[None]:
         with self, observed_by(self._formula):
             yield
 
@@ -93,8 +93,8 @@ class Interceptor(TorchFunctionMode):
             if self.suspended == 1 and formula.noise is not None and RATE not in formula.variables:
                 self.unreadable("its activation is random")
             if self.suspended == 1 and formula.reduces:
-                self.unreadable("its activation looks along rows")
-            if alone is None or not is_signal(values[0]):
+                self.unreadable("its activation reduces along rows")
+            if alone is None or not is_float_tensor(values[0]):
                 return run()
             x, *rest = values
             up = None if alone is formula else rest.pop()
@@ -103,7 +103,7 @@ class Interceptor(TorchFunctionMode):
             self.suspended -= 1
 
 
-def is_signal(value: object) -> bool:
+def is_float_tensor(value: object) -> bool:
     """Whether this is a plain strided floating-point tensor, and not a parameter."""
     return (
         isinstance(value, Tensor)
@@ -132,7 +132,7 @@ def _read(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]
     """Trace a call of a torch activation, or return None if it has no formula."""
     kwargs = dict(kwargs)
     x, *others = args or [kwargs.pop("input", None)]
-    if not is_signal(x):
+    if not is_float_tensor(x):
         return None
     # With invalid arguments, the real call raises torch's own error.
     with suppress(ValueError, TypeError, RuntimeError, IndexError):

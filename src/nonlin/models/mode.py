@@ -214,7 +214,7 @@ class FusionMode(TorchFunctionMode):
         if not torch.is_grad_enabled():
             return _NO_CONTEXT
         # A kernel's inputs are unpacked twice, which other saved-tensor hooks may not allow.
-        is_needed = recompute.note_edits(inputs) or is_kernel
+        is_needed = recompute.mark_modified(inputs) or is_kernel
         is_needed = is_needed and (self._computing is not None or self.is_active)
         is_possible = is_needed and internals.allows_saved_tensor_hooks()
         return recompute.recomputing(self._since) if is_possible else _NO_CONTEXT

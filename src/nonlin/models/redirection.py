@@ -80,7 +80,7 @@ def functions_named(module: nn.Module) -> set[str]:
 
 def identity_of(activation: Activation) -> str:
     """The catalogue name of what an activation computes by default, or its formula's text."""
-    return name_of(activation.usual_formula or activation.formula)
+    return name_of(activation.default_formula or activation.formula)
 
 
 @functools.cache
@@ -92,7 +92,7 @@ def _redirected(
         # The mode reads the Python stack, which compiled code does not have.
         if torch.compiler.is_compiling():
             return torch.compiler.disable(forward)(self, *args, **kwargs)
-        with _Redirecting(redirections, frames.caller_frame_id()).listening():
+        with _Redirecting(redirections, frames.caller_frame_id()).intercepting():
             return original.forward(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from nonlin.activations.activation import Activation
+from nonlin.extras import require
 from nonlin.models.redirection import Redirection
 from nonlin.models.swap_data import Custom, decode
 from nonlin.models.swap_places import Place, disable_fast_paths
@@ -21,11 +22,10 @@ from nonlin.models.swap_saving import (
     unlock,
     update_config,
 )
-from nonlin.workloads.pretrained import (
+from nonlin.workloads.hub import (
     SAFE_DEFAULTS,
     config_tree,
     load_unconverted,
-    require,
     saved_class,
     without_hub_kernels,
 )
@@ -77,7 +77,9 @@ def from_pretrained(
 
 def _read_config(model_class: Any, source: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """The config, with the overrides in `kwargs` applied, and the remaining arguments."""
-    transformers = require("transformers")
+    require("transformers")
+    import transformers
+
     rest = dict(kwargs)
     given = rest.pop("config", None)
     if isinstance(given, transformers.PreTrainedConfig):

@@ -17,7 +17,7 @@ from nonlin.models.source import names_in_forward
 from nonlin.models.swap_data import describe, formula_of
 from nonlin.models.swap_places import Place
 from nonlin.ops import pointwise
-from nonlin.workloads.pretrained import config_tree, quiet_transformers
+from nonlin.workloads.hub import config_tree, quiet_transformers
 
 # Where transformers has several names for one function, these are the fastest.
 _PREFERRED = ("gelu", "gelu_pytorch_tanh", "silu")
@@ -98,7 +98,7 @@ def _describe_modules(model: nn.Module) -> dict[str, Any]:
             described[path] = traced[kind]
         for name, value in vars(module).items() if described[path] == settings else ():
             if isinstance(value, Activation):
-                described[f"{path}.{name}"] = _name(value.usual_formula or value.formula)
+                described[f"{path}.{name}"] = _name(value.default_formula or value.formula)
             elif callable(value) and not name.startswith("_"):
                 described[f"{path}.{name}"] = getattr(value, "__qualname__", type(value))
     return described
@@ -110,11 +110,11 @@ def _name(formula: Formula) -> str:
     A straight-through estimator has a catalogue activation's values, but not its gradient.
     """
     name = name_of(formula)
-    usual = None if name == formula.text or formula.parameters else get(name).usual_formula
+    usual = None if name == formula.text or formula.parameters else get(name).default_formula
     if usual is None:
         return formula.text
     x = torch.linspace(-12, 12, 4096, dtype=torch.float64, device="cpu")  # No point is at a kink.
-    pairs = [(formula, usual), (formula.slope(), usual.slope())]
+    pairs = [(formula, usual), (formula.derivative(), usual.derivative())]
     agree = all(torch.allclose(pointwise(a, x), pointwise(b, x), 1e-7, 1e-8) for a, b in pairs)
     return name if agree else formula.text
 

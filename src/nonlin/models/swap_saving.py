@@ -15,7 +15,7 @@ from torch import nn
 from nonlin.models.swap_data import encode
 from nonlin.models.swap_naming import rename_activations
 from nonlin.models.swap_places import swapped_places
-from nonlin.workloads.pretrained import config_tree
+from nonlin.workloads.hub import config_tree
 
 # A config field: for each model class that shares the config, its swaps as [path, description].
 RECORD = "nonlin_swaps"

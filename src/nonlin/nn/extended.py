@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from nonlin.activations import exponential, others, rectifiers, saturating, self_gated
+from nonlin.activations.catalogue import exponential, others, rectifiers, saturating, self_gated
 from nonlin.activations.module import ActivationModule
 
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nonlin.activations.activation import Activation
+from nonlin.activations.catalogue.rectifiers import relu, relu2
 from nonlin.activations.module import ActivationModule
-from nonlin.activations.rectifiers import relu, relu2
 from nonlin.activations.registry import get
 from nonlin.formula import Formula
-from nonlin.formula.silence import silent_range
+from nonlin.formula.inactive import inactive_range
 from nonlin.internals import next_sequence_nr, transforms_are_active
 from nonlin.nn.random import Dropout
 from nonlin.nn.standard import ReLU
@@ -32,7 +32,7 @@ from nonlin.ops.linear import (
     tensors_of,
 )
 from nonlin.ops.noise import draw_seeds, dropped
-from nonlin.ops.recompute import note_edits, recomputing
+from nonlin.ops.recompute import mark_modified, recomputing
 
 _RELU, _RELU2 = relu.formula, relu2.formula
 # Below this many hidden values, a kernel and recomputation cost more than two torch operations.
@@ -167,7 +167,7 @@ class FeedForward(nn.Module):
         if bound is None or not fits_epilogue(*bound[:2], shape):
             return None
         pre_activation: Any = first
-        if silent_range(*bound[:2]) is not None:
+        if inactive_range(*bound[:2]) is not None:
             pre_activation = evaluate(first)
             if (output := self._sparse(input, pre_activation, *bound)) is not None:
                 return output
@@ -184,7 +184,7 @@ class FeedForward(nn.Module):
         rate: float,
     ) -> Tensor | None:
         """The output from the active units alone, or None if that is unsupported or slower."""
-        silent = silent_range(formula, values) if sparse.is_large(pre_activation, input) else None
+        silent = inactive_range(formula, values) if sparse.is_large(pre_activation, input) else None
         if silent is None or not sparse.seems_sparse(pre_activation, input.shape[-1], silent):
             return None
         layers = [self.up, self.down] if self.gate is None else [self.gate, self.up, self.down]
@@ -200,7 +200,7 @@ class FeedForward(nn.Module):
     def _unfused_hidden(self, pre_activation: Tensor, up: Tensor | None = None) -> Tensor:
         hidden = self.activation(pre_activation)
         if uses_kernel(hidden):
-            note_edits([hidden])
+            mark_modified([hidden])
         return self.dropout(hidden if up is None else hidden * up)
 
     def extra_repr(self) -> str:
@@ -281,7 +281,7 @@ def _linear(layer: Any, input: Tensor) -> Tensor:
     if not sparse.is_plain_linear(layer):
         return layer(input)
     weight, bias = layer.weight, layer.bias
-    if operator.gains(input, weight, bias):
+    if operator.is_faster(input, weight, bias):
         return operator.linear(input, weight, bias)
     projection = projection_of(input, weight, bias)
     return layer(input) if projection is None else evaluate(projection)

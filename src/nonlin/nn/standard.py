@@ -7,7 +7,7 @@ repr, state dict and `isinstance` checks are torch's.
 import torch
 from torch import Tensor
 
-from nonlin.activations import exponential, others, rectifiers, saturating, self_gated
+from nonlin.activations.catalogue import exponential, others, rectifiers, saturating, self_gated
 
 
 class Sigmoid(torch.nn.Sigmoid):

@@ -63,7 +63,7 @@ class Call:
         self._prepare(values)
 
     @classmethod
-    def ready(cls, operation: Operation, values: Sequence[Any]) -> PreparedCall:
+    def prepare(cls, operation: Operation, values: Sequence[Any]) -> PreparedCall:
         """The cached call for these values. The caller must have checked `uses_kernel`."""
         key = cls, operation, kinds_of(values)
         call = cached(operation.formula, key, lambda: cls(operation, values))
@@ -130,11 +130,11 @@ class Call:
 
 
 class Nonlin(torch.autograd.Function):
-    """The autograd node of any `Call`. `work` is the call and its float arguments."""
+    """The autograd node of any `Call`. `recorded` is the call and its float arguments."""
 
     @staticmethod
-    def forward(ctx: Any, work: tuple[Call, Numbers], *tensors: Tensor) -> Tensor:
-        call, numbers = ctx.work = work
+    def forward(ctx: Any, recorded: tuple[Call, Numbers], *tensors: Tensor) -> Tensor:
+        call, numbers = ctx.recorded = recorded
         (result,) = call.run(tensors, numbers)
         call.save(ctx, tensors, result)
         return result
@@ -143,7 +143,7 @@ class Nonlin(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad_output is None:  # As in torch, an undefined gradient is not turned into zeros.
             return (None,) * len(ctx.needs_input_grad)
-        call, numbers = ctx.work
+        call, numbers = ctx.recorded
         return None, *call.gradients((*ctx.saved_tensors, grad_output), numbers)
 
 
@@ -152,8 +152,8 @@ _record = direct_apply(Nonlin)
 
 def recorded_call(node: Any) -> tuple[Call, Numbers] | None:
     """The `Call` that recorded this autograd node and its floats, or None for any other node."""
-    work = getattr(node, "work", None)
-    return work if isinstance(work, tuple) and isinstance(work[0], Call) else None
+    recorded = getattr(node, "recorded", None)
+    return recorded if isinstance(recorded, tuple) and isinstance(recorded[0], Call) else None
 
 
 def _require_memory(saved: Tensors) -> None:

@@ -47,7 +47,7 @@ def is_deferring() -> bool:
     return any(mode in OPEN_MODES and mode.is_active for mode in function_modes())
 
 
-def finished(call: Tensor | PreparedCall) -> Tensor:
+def run_prepared(call: Tensor | PreparedCall) -> Tensor:
     """Run a prepared call. A tensor is already the result, and is returned as it is."""
     return call.apply(call.tensors, call.numbers) if isinstance(call, PreparedCall) else call
 
@@ -71,7 +71,7 @@ class DispatchCache:
         if not is_dynamo_compiling() and OPEN_MODES and _is_intercepted():
             return handle_torch_function(self, (), *arguments, **named)
         if OBSERVERS or is_traced():
-            return finished(self._prepare(*arguments, **named))
+            return run_prepared(self._prepare(*arguments, **named))
         key: tuple[object, ...] = tuple(named) if named else ()
         tensors: tuple[Tensor, ...] = ()
         for argument in (*arguments, *named.values()) if named else arguments:
@@ -84,14 +84,14 @@ class DispatchCache:
             elif kind in _KEY_TYPES:
                 key += kind, argument
             else:
-                return finished(self._prepare(*arguments, **named))
+                return run_prepared(self._prepare(*arguments, **named))
         for matches, apply, numbers in self._known.get(key, ()):
             if matches(tensors):
                 return apply(tensors, numbers)
         prepared = self._prepare(*arguments, **named)
         if isinstance(prepared, PreparedCall) and _are_the_same(prepared.tensors, tensors):
             self._store(key, prepared)
-        return finished(prepared)
+        return run_prepared(prepared)
 
     def _store(self, key: tuple[object, ...], call: PreparedCall) -> None:
         if len(self._known) >= _MOST_KEYS:

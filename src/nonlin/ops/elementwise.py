@@ -15,7 +15,7 @@ from nonlin.kernels.outputs import Output
 from nonlin.kernels.promotion import result_dtype
 from nonlin.ops import fallback, noise
 from nonlin.ops.calls import Call, Gradients, Saves
-from nonlin.ops.dispatch_cache import PreparedCall, finished
+from nonlin.ops.dispatch_cache import PreparedCall, run_prepared
 from nonlin.ops.guard import saved_tensor_hooks, uses_kernel
 from nonlin.ops.in_place import InPlace, through_a_copy
 from nonlin.ops.observing import OBSERVERS, call_observer, is_observed
@@ -23,7 +23,7 @@ from nonlin.ops.observing import OBSERVERS, call_observer, is_observed
 
 def pointwise(formula: Formula, *values: Any, inplace: bool = False) -> Tensor:
     """Apply a formula to a tensor or float for each variable. `inplace` overwrites the first."""
-    return finished(prepare_pointwise(formula, values, inplace))
+    return run_prepared(prepare_pointwise(formula, values, inplace))
 
 
 def prepare_pointwise(
@@ -36,19 +36,19 @@ def prepare_pointwise(
     """
     if OBSERVERS and is_observed():
         again = partial(prepare_pointwise, formula, values, inplace, sources)
-        return call_observer(formula, values, inplace, lambda: finished(again()))
+        return call_observer(formula, values, inplace, lambda: run_prepared(again()))
     if inplace:
         # An expanded tensor has elements that share their memory.
         if not uses_kernel(*values) or (0 in values[0].stride() and not values[0].is_contiguous()):
             return through_a_copy(partial(pointwise, formula), values)
-        return InPlace.ready(Pointwise(formula), values)
+        return InPlace.prepare(Pointwise(formula), values)
     if not uses_kernel(*values):
         return fallback.apply(formula.key, values)
     if not sources:
-        return Call.ready(Pointwise(formula), values)
+        return Call.prepare(Pointwise(formula), values)
     pairs = enumerate(zip(values, sources, strict=True))
     shapes = tuple([(index, view.shape) for index, (view, source) in pairs if view is not source])
-    return (_Reshaping if shapes else Call).ready(Pointwise(formula, shapes), sources)
+    return (_Reshaping if shapes else Call).prepare(Pointwise(formula, shapes), sources)
 
 
 class _Reshaping(Call):
@@ -60,7 +60,7 @@ class _Reshaping(Call):
         if self.any_requires_grad and saved_tensor_hooks():
             # Both runs of a checkpoint must save the same shapes, and the fallback saves the views.
             views = self.operation.viewed(joined(self.is_number, tensors, numbers))
-            return finished(Call.ready(Pointwise(self.operation.formula), views))
+            return run_prepared(Call.prepare(Pointwise(self.operation.formula), views))
         return Call.apply(self, tensors, numbers)
 
 

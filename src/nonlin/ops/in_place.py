@@ -12,7 +12,7 @@ from nonlin.kernels.operands import Numbers, Tensors, joined, split
 from nonlin.kernels.outputs import dense_strides
 from nonlin.kernels.promotion import result_dtype
 from nonlin.ops.calls import Call, Nonlin
-from nonlin.ops.dispatch_cache import finished
+from nonlin.ops.dispatch_cache import run_prepared
 from nonlin.ops.guard import direct_apply, is_surely_writable, needs_grad, version
 
 
@@ -43,7 +43,7 @@ class InPlace(Call):
         return x
 
     def _out_of_place(self, *values: Any) -> Tensor:
-        return finished(Call.ready(self.operation, values))
+        return run_prepared(Call.prepare(self.operation, values))
 
 
 def _is_independent(x: Tensor, others: Tensors) -> bool:
@@ -53,15 +53,15 @@ def _is_independent(x: Tensor, others: Tensors) -> bool:
 
 
 class NonlinInPlace(torch.autograd.Function):
-    """`work` also holds a clone of the first tensor, whose history double backward needs."""
+    """`recorded` also holds a clone of the first tensor, whose history double backward needs."""
 
     @staticmethod
-    def forward(ctx: Any, work: tuple[InPlace, Numbers, Tensor], *tensors: Tensor) -> Tensor:
-        call, numbers, pre_activation = work
+    def forward(ctx: Any, recorded: tuple[InPlace, Numbers, Tensor], *tensors: Tensor) -> Tensor:
+        call, numbers, pre_activation = recorded
         x = tensors[0]
         call.kernel((*tensors, x), numbers)
         ctx.mark_dirty(x)
-        ctx.work = call, numbers
+        ctx.recorded = call, numbers
         if call.can_recompute:
             ctx.output_version = version(x) + 1
         call.save(ctx, (pre_activation, *tensors[1:]), x)

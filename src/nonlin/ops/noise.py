@@ -77,13 +77,15 @@ def as_input(formula: Formula, values: Sequence[Any], like: Tensor) -> tuple[For
     return formula.cache["noise as input"], [*values, numbers]
 
 
-def in_parts(formula: Formula, shape: Sequence[int], trailing: int) -> tuple[Formula, list[Tensor]]:
+def with_offsets(
+    formula: Formula, shape: Sequence[int], trailing: int
+) -> tuple[Formula, list[Tensor]]:
     """For a kernel that runs on slices of a matrix: the formula with two offset inputs added.
 
     Also returns their values, a column and a row whose sum is each element's flat index in the
     whole matrix. The new inputs go before the last `trailing` variables.
     """
-    if (key := (in_parts, trailing)) not in formula.cache:
+    if (key := (with_offsets, trailing)) not in formula.cache:
         assert formula.noise is not None
         placed = {formula.noise: Node("noise", *formula.noise.args, *_OFFSETS)}
         variables = list(formula.variables)

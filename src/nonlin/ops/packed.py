@@ -13,7 +13,7 @@ from nonlin.kernels.launcher import Plan, kernel_into, plan_for
 from nonlin.kernels.operands import Numbers, Tensors, joined
 from nonlin.kernels.outputs import Output
 from nonlin.ops.calls import Call, Gradients, Saves
-from nonlin.ops.dispatch_cache import PreparedCall, finished
+from nonlin.ops.dispatch_cache import PreparedCall, run_prepared
 from nonlin.ops.elementwise import Pointwise, prepare_pointwise
 from nonlin.ops.guard import uses_kernel
 from nonlin.ops.observing import OBSERVERS, call_observer, is_observed
@@ -43,9 +43,11 @@ def prepare_packed(
     operation, values = _Packed(formula, slices), (packed, *parameters)
     if OBSERVERS and is_observed():
         again = partial(prepare_packed, formula, packed, slices, *parameters)
-        return call_observer(formula, operation.unpacked(values), False, lambda: finished(again()))
+        return call_observer(
+            formula, operation.unpacked(values), False, lambda: run_prepared(again())
+        )
     if all(type(each) is float for each in parameters) and uses_kernel(packed):
-        return Call.ready(operation, values)
+        return Call.prepare(operation, values)
     return prepare_pointwise(formula, operation.unpacked(values))
 
 

@@ -35,7 +35,7 @@ def mark_exposed(tensor: Tensor) -> None:
 def may_be_recomputed(tensor: Tensor) -> bool:
     """A quick test that rules most tensors out."""
     node = guard.base_of(tensor).grad_fn
-    return node is not None and (hasattr(node, "work") or node.name() == _CAST)
+    return node is not None and (hasattr(node, "recorded") or node.name() == _CAST)
 
 
 def costs_nothing_to_save(tensor: Tensor, since: int) -> bool:
@@ -49,7 +49,7 @@ def costs_nothing_to_save(tensor: Tensor, since: int) -> bool:
     return source is not None and source.kernels < _MAX_CHAIN_LENGTH
 
 
-def note_edits(inputs: Iterable[Any]) -> bool:
+def mark_modified(inputs: Iterable[Any]) -> bool:
     """Mark the inputs that were modified in place, and return whether any may be recomputed.
 
     Call it before an operation. A cast or a dropout does not save its input, so its node could not
@@ -140,8 +140,8 @@ def _saved_as_is(tensor: Tensor) -> _Saved:
 def _recomputation(tensor: Tensor, since: int) -> _Saved | None:
     """A bit-exact recomputation of this tensor from what is saved anyway, or None."""
     node: Any = tensor.grad_fn
-    if work := recorded_call(node):  # An output that its own node saves costs nothing more.
-        return None if work[0].saves == "output" else _output_of(node, since)
+    if recorded := recorded_call(node):  # An output that its own node saves costs nothing more.
+        return None if recorded[0].saves == "output" else _output_of(node, since)
     # Autocast gives each matrix product a rounded copy of its own.
     source = _output_of(node.next_functions[0][0], since) if node.name() == _CAST else None
     if source is None:
@@ -167,14 +167,14 @@ def _output_of(node: Any, since: int) -> _Saved | None:
 
 
 def _new_output_of(node: Any, since: int) -> _Saved | None:
-    work = recorded_call(node)
-    if work is None and node.name() == _VIEW:
+    recorded = recorded_call(node)
+    if recorded is None and node.name() == _VIEW:
         shape, base = guard.output_shape(node), _output_of(node.next_functions[0][0], since)
         return _recomputed(lambda saved: saved[0].reshape(shape), [base])
-    if work is None:  # torch's relu and softmax save their results.
+    if recorded is None:  # torch's relu and softmax save their results.
         slot = guard.saved_result(node)
         return slot and _recomputed(lambda saved: saved[0], [_from_slot(slot)])
-    call, numbers = work
+    call, numbers = recorded
     if not call.can_recompute:
         return None
     parts = [_from_slot(slot) for slot in guard.saved_slots(node)]

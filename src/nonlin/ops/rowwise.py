@@ -48,7 +48,7 @@ class RowOperation:
 
 def prepare_rowwise(operation: RowOperation, dtype: torch.dtype, *values: Any) -> PreparedCall:
     """The caller must have checked `uses_kernel`, and that rows have at least two columns."""
-    return Call.ready(_Rowwise(operation, dtype), (*values, float(values[0].shape[-1])))
+    return Call.prepare(_Rowwise(operation, dtype), (*values, float(values[0].shape[-1])))
 
 
 class _Rowwise(NamedTuple):

@@ -3,15 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable
-from importlib.util import find_spec
 from typing import Any
-
-
-def require(*packages: str) -> None:
-    if missing := [name for name in packages if find_spec(name) is None]:
-        raise ImportError(
-            f'This needs {" and ".join(missing)}. In a clone of nonlin: pip install ".[studies]"'
-        )
 
 
 def count(name: str, value: Any, minimum: int, maximum: int) -> int:

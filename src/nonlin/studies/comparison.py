@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from nonlin.extras import require
 from nonlin.studies.candidate import Candidate, as_candidates
-from nonlin.studies.checks import count, one_of, rate_grid, require
+from nonlin.studies.checks import count, one_of, rate_grid
 from nonlin.studies.rate_sweep import RateSweep, sweeps
 from nonlin.studies.report import Comparison
 from nonlin.studies.runner import Runner
@@ -47,7 +48,7 @@ def compare(
             batch. For either file: encoding. For a function: higher_is_better, which is
             required, and version.
     """
-    require("scipy", "joblib")
+    require("studies", "scipy", "joblib")
     candidates = as_candidates(activations)
     if baseline is not None:
         one_of("baseline", baseline, [each.name for each in candidates])

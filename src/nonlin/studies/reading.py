@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from nonlin.studies.checks import require
+from nonlin.extras import require
 from nonlin.studies.columns import as_array
 from nonlin.studies.delimited import Columns, parse_table
 
@@ -46,7 +46,7 @@ def read_table(path: Path, encoding: str = "utf-8") -> Columns:
 
 
 def _read_parquet(path: Path) -> Columns:
-    require("duckdb")
+    require("studies", "duckdb")
     import duckdb
 
     # DuckDB gets a copy, because it would take the user's file name for a pattern or an address.

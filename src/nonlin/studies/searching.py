@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from nonlin.extras import require
 from nonlin.studies.candidate import as_candidates
-from nonlin.studies.checks import count, require
+from nonlin.studies.checks import count
 from nonlin.studies.comparison import grid, run_sweeps
 from nonlin.studies.rounds import BASELINES, Plan, shortlist
 from nonlin.studies.runner import Runner
@@ -47,7 +48,7 @@ def search(
         "tpe" if sampler is None and (units > 1 or storage is not None) else sampler,
         storage,
     )
-    require("scipy", "joblib", *([] if plan.sampler is None else ["optuna"]))
+    require("studies", "scipy", "joblib", *([] if plan.sampler is None else ["optuna"]))
     task = make_task(data, y, options, store)
     rates, fresh_seeds = grid(task, lrs, seeds)
     with Runner(task, store, jobs, progress) as runner:

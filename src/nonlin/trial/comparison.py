@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from nonlin.loading.training import Recipe
+from nonlin.loading.workload import Workload, as_model_error
 from nonlin.measure.memory import allocated
 from nonlin.models.acceleration import accelerate, restore
 from nonlin.models.report import AccelerationReport
@@ -12,9 +14,7 @@ from nonlin.trial.capacity import estimate_capacity
 from nonlin.trial.costs import measure_costs
 from nonlin.trial.report import Trial
 from nonlin.workloads.inputs import Inputs
-from nonlin.workloads.loading import Workload, blaming_the_model
 from nonlin.workloads.runner import Runner, copy_sharing_weights
-from nonlin.workloads.training import Recipe
 
 # Beyond this many bytes, the tensors of a step are large enough for every kernel.
 _LARGE_STEP, _MAX_GROWTH = 2**29, 256
@@ -35,7 +35,7 @@ def run_trial(
     inputs = workload.inputs.map(lambda tensor: tensor.detach().requires_grad_())
     autocast = recipe.device if recipe.autocast else None
     announce("Running the original")
-    with blaming_the_model(f"cannot run {workload.name} on inputs of shape {inputs.describe()}"):
+    with as_model_error(f"cannot run {workload.name} on inputs of shape {inputs.describe()}"):
         before = Runner(copy_sharing_weights(workload.model).eval(), inputs, autocast)
         restore(before.model)
         after = Runner(copy_sharing_weights(before.model), inputs, autocast)
@@ -49,7 +49,7 @@ def run_trial(
             return accelerate(after.model.train(training), dropout=dropout, inputs=inputs)
 
     announce("Accelerating and checking")
-    with blaming_the_model(f"cannot train {workload.name}"):
+    with as_model_error(f"cannot train {workload.name}"):
         checked = kernels(inputs, training=False).changed
         changes = kernels(inputs)
         agreement = compare(results_of(after), expected, exact)
@@ -59,13 +59,13 @@ def run_trial(
     runners = {"before": before, "after": after}
     if has_loss:  # A model with a loss is a whole model, whose inputs need no gradient.
         before.inputs = after.inputs = workload.inputs
-    with blaming_the_model(f"cannot measure {workload.name}"):
+    with as_model_error(f"cannot measure {workload.name}"):
         costs = measure_costs(runners, seconds, recipe.device)
 
     capacity = None
     if memory is not None:
         announce("Estimating the largest batch")
-        with blaming_the_model(f"cannot estimate the largest batch of {workload.name}"):
+        with as_model_error(f"cannot estimate the largest batch of {workload.name}"):
             batch = _large_batch(before, min(memory, _LARGE_STEP), recipe.device)
             batch = _batch_with_stable_fusions(inputs.with_batch(batch), kernels)
             capacity = estimate_capacity(runners, memory, batch, recipe.device)

@@ -1,1 +1,1 @@
-"""Running a user's model: loading it, making inputs, and taking a step that does not change it."""
+"""Running a user's model: making inputs, and taking a step that does not change it."""

@@ -14,7 +14,7 @@ from nonlin.models.subgraph import Subgraph, largest_subgraph
 from nonlin.models.thresholds import Category
 from nonlin.ops import pointwise, uses_kernel
 from nonlin.ops.calls import Call
-from nonlin.ops.dispatch_cache import finished
+from nonlin.ops.dispatch_cache import run_prepared
 from nonlin.ops.elementwise import Pointwise
 from nonlin.ops.recompute import may_be_recomputed
 from nonlin.ops.row_formulas import operation_of
@@ -82,8 +82,8 @@ def run(
     values = [*own, *extra]
     with root.running_kernel(values):
         if formula.reduces:
-            return finished(prepare_rowwise(operation_of(formula, dtype), dtype, *values))
+            return run_prepared(prepare_rowwise(operation_of(formula, dtype), dtype, *values))
         if root.writes_real_tensor:
             return pointwise(formula, *values, inplace=True)
         output = Output(shape, strides, dtype, device)
-        return finished(Call.ready(Pointwise(formula, output=output), values))
+        return run_prepared(Call.prepare(Pointwise(formula, output=output), values))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nonlin import internals
-from nonlin.activations.losses import are_served, loss_dtype
+from nonlin.activations.losses import kernels_support, loss_dtype
 from nonlin.formula import Formula
 from nonlin.models import logits, patches, thresholds
 from nonlin.models.deferred import Deferred, Expr, Mode, is_pending
@@ -49,7 +49,7 @@ def replace(
     mode.refresh()
     x, *weights = head.values()
     formula, parameters = _formula(chain)
-    if not is_plain_weight(weights[0]) or not are_served(
+    if not is_plain_weight(weights[0]) or not kernels_support(
         tokens.shape, weights[0], parameters, targets
     ):
         return None

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from nonlin.formula.silence import silent_range
+from nonlin.formula.inactive import inactive_range
 from nonlin.models.deferred import Expr, is_pending
 from nonlin.models.naming import name_with_values
 from nonlin.models.operators import PRODUCTS
@@ -37,7 +37,7 @@ def fuse(expr: Expr) -> Tensor | None:
     if not isinstance(first, Expr) or not is_pending(first) or first.func is not F.linear:
         return None
     formula = graph.pattern.formula
-    if (silent := silent_range(formula, graph.numbers)) is None:
+    if (silent := inactive_range(formula, graph.numbers)) is None:
         return None
 
     input, *weights = first.values()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nonlin.activations import rectifiers
+from nonlin.activations.catalogue import rectifiers
 from nonlin.models import thresholds
 from nonlin.models.deferred import Mode, computed
 from nonlin.ops import uses_kernel

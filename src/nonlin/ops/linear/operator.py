@@ -18,7 +18,7 @@ def accepts(*tensors: Tensor | None) -> bool:
     return all(each is None or (each.is_cpu and each.dtype is torch.float32) for each in tensors)
 
 
-def gains(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def is_faster(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether `torch.compile` is tracing a projection that this operator computes faster."""
     if not uses_operator(input, weight, bias) or torch.is_autocast_enabled("cpu"):
         return False

@@ -151,7 +151,7 @@ def _flattened(block: Any, shape: tuple[int, ...], trailing: int = 0) -> Any:
         return block if type(block) is float else block.reshape(-1, block.shape[-1:].numel())
     formula, values = block.formula, [_flattened(each, shape) for each in block.values]
     if formula.noise is not None:
-        formula, offsets = noise.in_parts(formula, shape, trailing)
+        formula, offsets = noise.with_offsets(formula, shape, trailing)
         values += offsets
     return Applied(formula, tuple(values))
 

@@ -14,7 +14,7 @@ from nonlin.ops.loss.rows import Rows
 _BYTES = {"cpu": 48 * 2**20, "cuda": 512 * 2**20}
 _FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
 # Smaller chunks would save little memory, and spend their time in Python.
-_FEWEST_BYTES = 4 * 2**20
+_FEWEST_BYTES = 2**20
 # How many rows of a 16-bit weight gradient are computed at a time, to add to the float32 sum.
 _SLAB = {"cpu": 2**13, "cuda": 2**16}
 

@@ -48,7 +48,7 @@ _ROUNDED: dict[str, Callable[..., float]] = {
 }
 
 
-def silent_range(formula: Formula, values: Sequence[Any] = ()) -> Range | None:
+def inactive_range(formula: Formula, values: Sequence[Any] = ()) -> Range | None:
     """The widest inactive range, ends included, given the `values` of the variables after x."""
     if values and not all(type(value) is float for value in values):
         return None

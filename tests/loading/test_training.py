@@ -5,11 +5,11 @@ import pytest
 import torch
 import transformers
 
+from nonlin.loading.sizing import typical_sizes
+from nonlin.loading.training import Recipe, load_for_training
+from nonlin.loading.workload import ModelError, load
 from nonlin.workloads.inputs import Inputs
-from nonlin.workloads.loading import ModelError, load
 from nonlin.workloads.runner import Runner
-from nonlin.workloads.sizing import typical_sizes
-from nonlin.workloads.training import Recipe, load_for_training
 
 LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 LAYERS["intermediate_size"] = 32

@@ -8,7 +8,7 @@ import transformers
 from transformers import modeling_utils
 
 import nonlin
-from nonlin.workloads.loading import load
+from nonlin.loading.workload import load
 
 pytestmark = pytest.mark.cpu_only
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from nonlin.activations.signature import signature_of
-from nonlin.workloads.heads import head_of
+from nonlin.extras import require
+from nonlin.loading.heads import head_of
+from nonlin.loading.sizing import typical_sizes
+from nonlin.loading.workload import Workload, build, loading
 from nonlin.workloads.inputs import Inputs, make_inputs, transformers_model
-from nonlin.workloads.loading import Workload, build, loading
-from nonlin.workloads.pretrained import require
-from nonlin.workloads.sizing import typical_sizes
 
 LORA_RANK = 8
 
@@ -95,7 +95,9 @@ def _enable_checkpointing(model: nn.Module) -> None:
 def _with_lora(model: nn.Module) -> nn.Module:
     if hasattr(model, "peft_config"):
         raise ValueError("it has an adapter already, so leave out --lora")
-    peft = require("peft")
+    require("peft")
+    import peft
+
     with warnings.catch_warnings():
         # PEFT corrects this setting by itself for GPT-2's transposed weights.
         warnings.filterwarnings("ignore", "fan_in_fan_out")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from nonlin.loading.factories import call_factory, is_factory
+from nonlin.loading.pretrained import load_pretrained
 from nonlin.workloads import demo
-from nonlin.workloads.factories import call_factory, is_factory
 from nonlin.workloads.inputs import Inputs, Sizes, make_inputs
-from nonlin.workloads.pretrained import load_pretrained
 
 
 class ModelError(ValueError):
@@ -45,7 +45,7 @@ def load(
 def loading(source: str | None) -> Iterator[str]:
     """Yield the model's display name. Inside, the seed is fixed and errors become `ModelError`."""
     name = "the bundled transformer" if source is None else source
-    with torch.random.fork_rng(devices=[]), blaming_the_model(f"cannot load {name}"):
+    with torch.random.fork_rng(devices=[]), as_model_error(f"cannot load {name}"):
         torch.default_generator.manual_seed(0)
         yield name
 
@@ -64,12 +64,12 @@ def build(
 
 
 @contextlib.contextmanager
-def blaming_the_model(problem: str) -> Iterator[None]:
+def as_model_error(problem: str) -> Iterator[None]:
     """Turn any exception from the user's code into a one-line `ModelError`."""
     try:
         yield
     except Exception as error:
         lines = str(error).strip().splitlines()
-        is_readable = isinstance(error, ValueError | OSError) and lines
+        is_readable = isinstance(error, ValueError | OSError | ImportError) and lines
         cause = lines[0] if is_readable else ": ".join([type(error).__name__, *lines[:1]])
         raise ModelError(f"{problem}: {cause}") from error

@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nonlin
-from nonlin.formula.silence import silent_range
+from nonlin.formula.inactive import inactive_range
 
 FAR, TINY = -(2.0**24), 2.0**-149
 
 
 def silent(text, *values):
-    return silent_range(*nonlin.get(text).bound(*values))
+    return inactive_range(*nonlin.get(text).bound(*values))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_the_range_follows_the_parameters():
 
 
 def assert_silent(activation):
-    found = silent_range(*activation.bound())
+    found = inactive_range(*activation.bound())
     if found is not None:
         low, high = found
         steps = torch.logspace(-40, 8, 200)

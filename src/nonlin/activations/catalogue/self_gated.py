@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nonlin.activations.activation import Value
-from nonlin.activations.rectifiers import softplus
+from nonlin.activations.catalogue.rectifiers import softplus
 from nonlin.activations.registry import built_in
 
 

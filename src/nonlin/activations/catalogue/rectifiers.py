@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nonlin.activations.activation import Value
+from nonlin.activations.catalogue.saturating import hardtanh
 from nonlin.activations.kinds import (
     ExactInTorch,
     PerChannel,
@@ -12,7 +13,6 @@ from nonlin.activations.kinds import (
     WidenedByAutocast,
 )
 from nonlin.activations.registry import built_in
-from nonlin.activations.saturating import hardtanh
 
 
 @built_in(kind=ExactInTorch)

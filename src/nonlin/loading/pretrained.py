@@ -1,76 +1,18 @@
 """Loading transformers models and PEFT adapters: from safetensors only, and with no remote code."""
 
-import contextlib
-import importlib
-import importlib.util
 import json
-import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from nonlin.workloads.heads import HEADS, head_of
+from nonlin.extras import require
+from nonlin.loading.heads import HEADS, head_of
+from nonlin.models import from_pretrained
+from nonlin.workloads.hub import SAFE_DEFAULTS, quiet_transformers, saved_class, without_hub_kernels
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
-SAFE_DEFAULTS = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
-# With any other value of these fields, transformers may fetch a kernel's code from the hub.
-_BUILT_IN = {
-    "attn_implementation": (None, "eager", "sdpa", "flex_attention"),
-    "experts_implementation": (None, "eager", "grouped_mm", "batched_mm"),
-}
-
-
-def config_tree(config: Any) -> Iterator[Any]:
-    """A config and all configs nested in it."""
-    from transformers import PreTrainedConfig
-
-    yield config
-    for value in vars(config).values():
-        if isinstance(value, PreTrainedConfig):
-            yield from config_tree(value)
-
-
-def without_hub_kernels(config: Any) -> dict[str, None]:
-    """The arguments of `from_pretrained` that override a config's choice of a hub kernel."""
-    return {
-        name: None
-        for name, allowed in _BUILT_IN.items()
-        if any(getattr(each, f"_{name}", None) not in allowed for each in config_tree(config))
-    }
-
-
-def load_unconverted(model_class: Any, source: Any, **kwargs: Any) -> Any:
-    """Call `from_pretrained` with automatic conversion turned off.
-
-    For a repository without safetensors, transformers would ask a service to convert it, and load a
-    revision that its owner has not merged.
-    """
-    previous = os.environ.get(_NO_CONVERSION)
-    os.environ[_NO_CONVERSION] = "1"
-    try:
-        return model_class.from_pretrained(source, **kwargs)
-    finally:
-        os.environ.pop(_NO_CONVERSION, None)
-        os.environ.update({} if previous is None else {_NO_CONVERSION: previous})
-
-
-_from_pretrained: Callable[..., Any] = load_unconverted
-
-
-def load_with(loader: Callable[..., Any]) -> None:
-    """Set the loader. `nonlin.models`, a later layer, sets one that also restores swaps."""
-    global _from_pretrained
-    _from_pretrained = loader
-
-
-def require(package: str) -> Any:
-    if importlib.util.find_spec(package) is None:
-        raise ValueError(f'it needs {package}. In a clone: pip install ".[{package}]"')
-    return importlib.import_module(package)
 
 
 def load_pretrained(source: str, dtype: torch.dtype, head: bool) -> tuple[nn.Module, list[str]]:
@@ -104,16 +46,12 @@ def _read_config(source: str) -> tuple[str, Any]:
         return source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
-def saved_class(config: Any) -> str:
-    return (config.architectures or [""])[0]
-
-
 def _load_weights(
     source: str, config: Any, class_name: str, dtype: torch.dtype
 ) -> tuple[nn.Module, list[str]]:
     """The model, and the names of the weights that the checkpoint did not have."""
     with quiet_transformers() as transformers:
-        model, info = _from_pretrained(
+        model, info = from_pretrained(
             getattr(transformers, class_name),
             source,
             config=config,
@@ -125,7 +63,9 @@ def _load_weights(
 
 
 def _load_adapter(folder: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
-    peft = require("peft")
+    require("peft")
+    import peft
+
     settings = json.loads((folder / _ADAPTER_CONFIG).read_text(encoding="utf-8"))
     if settings.get("peft_type") == "XLORA":
         raise ValueError("an X-LoRA adapter loads others, which may be pickles: use a factory")
@@ -149,7 +89,9 @@ def _load_adapter(folder: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
 
 
 def _adapter_shapes(folder: Path) -> dict[str, list[int]]:
-    with require("safetensors").safe_open(folder / _ADAPTER_WEIGHTS, "pt") as file:
+    from safetensors import safe_open
+
+    with safe_open(folder / _ADAPTER_WEIGHTS, "pt") as file:
         names = file.keys()
         return {n.removeprefix("base_model.model."): file.get_slice(n).get_shape() for n in names}
 
@@ -170,15 +112,3 @@ def _untrained(missing: list[str]) -> list[str]:
         return []
     names = ", ".join(missing[:3]) + f" and {len(missing) - 3} more" * (len(missing) > 3)
     return [f"Untrained, since the checkpoint lacks them: {names}."]
-
-
-@contextlib.contextmanager
-def quiet_transformers() -> Iterator[Any]:
-    """Silence transformers: it warns of heads that we drop on purpose, or of what we report."""
-    transformers = require("transformers")
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield transformers
-    finally:
-        transformers.logging.set_verbosity(verbosity)

@@ -1,0 +1,1 @@
+"""Loading the model that a command names: from the hub, a folder or a factory function."""
