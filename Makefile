@@ -6,6 +6,9 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# One thread for each worker, or they spin against each other. Tests of threading set their own.
+# Many tests start a process, so bytecode is cached at first use, instead of all at installation.
+TEST_ENV := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 REQUIREMENTS := pyproject.toml constraints.txt
 
 .PHONY: run test test-oldest test-newest lint bench gpu
@@ -13,11 +16,8 @@ REQUIREMENTS := pyproject.toml constraints.txt
 run: .venv/installed-run
 	$(BIN)/nonlin accelerate "$(MODEL)" $(ARGS)
 
-# One thread for each worker, or they spin against each other. Tests of threading set their own.
-# Many tests start a process, which would otherwise compile the source again.
 test: lint
-	$(BIN)/python -m compileall -q src
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST) $(ARGS)
+	$(TEST_ENV) $(BIN)/pytest $(PYTEST) $(ARGS)
 
 # Each has an environment of its own, made anew, so that pip picks the libraries that suit its torch.
 test-oldest: TORCH := torch==2.11.*
@@ -25,7 +25,7 @@ test-newest: TORCH := torch
 test-oldest test-newest: | $(BIN)/python
 	$(BIN)/python -m venv --clear .venv/$@
 	.venv/$@/bin/python -m pip install "$(TORCH)" --editable ".[dev]"
-	OMP_NUM_THREADS=1 .venv/$@/bin/pytest $(PYTEST) $(ARGS)
+	$(TEST_ENV) .venv/$@/bin/pytest $(PYTEST) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -49,5 +49,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: $(REQUIREMENTS) | $(BIN)/python
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-compile --editable ".[dev]"
 	touch $@ .venv/installed-run

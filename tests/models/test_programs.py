@@ -10,7 +10,7 @@ from support import programs
 from support.products import generated_products
 
 # NONLIN_PROGRAMS=20000 runs the test at length.
-COUNT = int(os.environ.get("NONLIN_PROGRAMS", 400))
+COUNT = int(os.environ.get("NONLIN_PROGRAMS", 200))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from importlib.util import find_spec
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from torch import nn
 from nonlin.bench.conditions import settle_allocator, using_threads
 from nonlin.bench.suite import Case, Options, Suite
 from nonlin.bench.targets import at_least, at_most, ratio, value, where
+from nonlin.extras import require
 
 if TYPE_CHECKING:
     from nonlin.studies.table_task import TableTask
@@ -56,8 +56,7 @@ def plain_loop(task: "TableTask", run: "Run", activation: nn.Module) -> tuple[li
 
 
 def _digits() -> tuple[Any, Any]:
-    if not find_spec("sklearn"):
-        raise ImportError('The studies suite needs scikit-learn: pip install ".[bench]"')
+    require("bench", "sklearn")
     from sklearn.datasets import load_digits
 
     return load_digits(return_X_y=True)
