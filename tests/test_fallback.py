@@ -28,7 +28,7 @@ def use(expected):
             torch.nn.Linear(64, 4096), torch.nn.GELU(),
         )
         plain, labels = copy.deepcopy(model), torch.arange(256)
-        nonlin.accelerate(model)
+        assert "Kernels are off" in nonlin.accelerate(model).tables()[0].title
         pairs = [
             (nonlin.gelu(x), F.gelu(x)),
             (nonlin.silu((x * 1)[1:], inplace=True), F.silu(x[1:])),
@@ -86,6 +86,35 @@ def test_a_name_whose_meaning_has_changed():
     run("torch._C._data_address = torch.Tensor.data_ptr; use('_data_address has changed')")
 
 
+def test_diagnose_monitor_and_swap_need_only_the_callback_after_backward():
+    script = """
+import pkgutil
+resolve = pkgutil.resolve_name
+pkgutil.resolve_name = lambda path: resolve(path + "_gone" * (path in sys.argv[1:]))
+use("_pytree.tree_map_only")
+import nonlin
+layers = torch.nn.Linear(8, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2)
+model, x = torch.nn.Sequential(*layers), torch.randn(512, 8)
+assert len(nonlin.diagnose(model, [x]).layers) == 1
+with nonlin.monitor(model) as monitor:
+    model(x).square().mean().backward()
+assert len(monitor.report().layers) == 1
+nonlin.swap(model, "relu", "gelu", inputs=x)
+"""
+    run("import sys" + script, *[name for name in internals.NAMES if "queue_callback" not in name])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("import sys; sys.modules['llvmlite.binding'] = None", "llvmlite"),
+        ("import llvmlite.binding as b; b.get_process_triple = lambda: 'riscv64'", "AVX2"),
+    ],
+)
+def test_without_a_code_generator(change, cause):
+    run(f"{change}; use({cause!r})")
+
+
 def test_the_switch():
     run("use('')", NONLIN_KERNELS="0")
 
@@ -107,7 +136,8 @@ def test_no_other_file_reaches_into_torchs_private_modules():
             names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
             if isinstance(node, ast.ImportFrom):
                 names = [f"{node.module}.{alias.name}" for alias in node.names]
-            found += [n for n in names if n.startswith("torch.") and "._" in n.replace(".__", "")]
+            ours = [name for name in names if name.startswith(("torch.", "nn.", "F."))]
+            found += [name for name in ours if "._" in name.replace(".__", "")]
     assert not found
 
 

@@ -16,6 +16,7 @@ RIGHT = [
     "nonlin.gelu(x, approximate='tanh')",
     "nonlin.leaky_relu(x, 0.2, inplace=True)",
     "nonlin.leaky_relu(x, negative_slope=0.2, inplace=True)",
+    "nonlin.leaky_relu(x, 0.2, True)",
     "nonlin.accelerate(nonlin.nn.FeedForward(8))",
     "nonlin.__version__.split()",
 ]

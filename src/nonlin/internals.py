@@ -42,6 +42,21 @@ def _return_none(*args: Any) -> None:
     return None
 
 
+def _map_builtin_containers(types: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    visit = functools.partial(_map_builtin_containers, types, function)
+    if type(tree) in (list, tuple):
+        return type(tree)(map(visit, tree))
+    if type(tree) is dict:
+        return {key: visit(value) for key, value in tree.items()}
+    return function(tree) if isinstance(tree, types) else tree
+
+
+def _leaves_of_builtin_containers(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _map_builtin_containers(object, leaves.append, tree)
+    return leaves
+
+
 # Detecting modes, tracers and transforms.
 dispatch_mode_count = _find("torch:_C._len_torch_dispatch_stack")
 function_modes_are_enabled = _find("torch:_C._is_torch_function_mode_enabled", _return_false)
@@ -90,8 +105,8 @@ swap_contents = _find("torch:_C._swap_tensor_impl")
 lazy_clone = _find("torch:Tensor._lazy_clone")
 # Makes C++ code that asks for a tensor's address raise.
 forbid_address = _find("torch:_C._set_throw_on_mutable_data_ptr")
-tree_leaves = _find("torch.utils._pytree:tree_leaves")
-tree_map_only = _find("torch.utils._pytree:tree_map_only")
+tree_leaves = _find("torch.utils._pytree:tree_leaves", _leaves_of_builtin_containers)
+tree_map_only = _find("torch.utils._pytree:tree_map_only", _map_builtin_containers)
 
 # Autograd.
 FunctionBase = _find("torch:_C._FunctionBase")
@@ -105,6 +120,7 @@ top_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_ho
 pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_hooks")
 push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_hooks")
 allows_saved_tensor_hooks = _find("torch:_C._autograd._saved_tensors_hooks_is_enabled")
+queue_callback = _find("torch.autograd:Variable._execution_engine.queue_callback")
 # Whether the running backward pass has `retain_graph`.
 keeps_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph")
 # False in a backward pass that is given its inputs, as that of `torch.autograd.grad` is.
@@ -133,6 +149,9 @@ exit_autocast = _find("torch.amp:_exit_autocast")
 
 # Only checked here. They vary or belong to an object, so they are read where they are used.
 _find("torch.autograd.forward_ad:_current_level")
+_find("torch.nn:Module._call_impl")
+_find("torch.autograd:Function._backward_cls")
+_find("torch:UntypedStorage._cdata")
 for _name in ("_version", "_base", "_backward_hooks"):
     _find(f"torch:Tensor.{_name}")
 for _name in ("_sequence_nr", "_raw_saved_tensors", "_input_metadata"):
@@ -161,6 +180,13 @@ def optional(path: str) -> Any:
 @functools.cache
 def onednn_linear() -> Any:
     return optional("torch:ops.mkldnn._linear_pointwise")
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has matrix products of this 16-bit dtype on this processor."""
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    query = optional(f"torch:ops.mkldnn._is_mkldnn_{name}_supported")
+    return bool(torch.backends.mkldnn.is_available() and query and query())
 
 
 def current_compiler_output() -> Any:

@@ -45,9 +45,17 @@ def exact(x, weight, bias, labels, activation=lambda z: z, class_weight=None, **
     )
 
 
+def last_nodes(node):
+    """The last three autograd nodes: the loss may be followed by a view and a copy, or a cast."""
+    nodes = [node]
+    while len(nodes) < 3 and nodes[-1].next_functions and nodes[-1].next_functions[0][0]:
+        nodes.append(nodes[-1].next_functions[0][0])
+    return nodes
+
+
 def assert_matches(function, operands, labels, more=(), tolerance=1e-5, **options):
     found, expected = (each(*operands, labels, **options) for each in (function, exact))
-    assert "Nonlin" in str([found.grad_fn, *found.grad_fn.next_functions])
+    assert "Nonlin" in str(last_nodes(found.grad_fn))
     factor = torch.rand(found.shape) + 0.5
     results = [
         [loss, *torch.autograd.grad((loss * factor).sum(), [*operands, *more])]
@@ -227,3 +235,24 @@ def test_the_modules_are_torchs(out_features):
     logits = torch.randn(20, 9, *out_features)
     found = [each.CrossEntropyLoss(**options)(logits, labels) for each in (nonlin.nn, torch.nn)]
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("function", [fused, unfused])
+def test_unreduced_losses_can_be_modified_in_place(function):
+    operands, labels = head()
+
+    def masked(function, *operands):
+        losses = function(*operands, labels, reduction="none")
+        losses[::2] *= 3
+        return losses, torch.autograd.grad(losses.sum(), operands), losses.detach_()
+
+    expected = masked(exact, *operands)
+    torch.testing.assert_close(
+        masked(function, *operands), expected, check_dtype=False, rtol=1e-4, atol=1e-4
+    )
+
+
+def test_a_zero_class_weight_hides_no_nan():
+    logits, weight = torch.randn(4, 3), torch.tensor([0.0, 1, 1])
+    logits[0, 1] = math.nan
+    assert nonlin.cross_entropy(logits, torch.tensor([0, 1, 2, 1]), weight).isnan()

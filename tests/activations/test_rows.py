@@ -202,3 +202,9 @@ def test_a_layer_norm_of_one_value_gives_its_weight_no_gradient(shape):
     y = nonlin.layer_norm(x, shape, weight, torch.full(shape, 3.0))
     y.backward(torch.randn_like(y))
     assert (y == 3).all() and weight.grad == 0
+
+
+def test_a_layer_norm_of_one_value_sums_the_gradient_of_its_bias_in_float32():
+    x, bias = torch.randn(4096, 1).bfloat16(), torch.zeros(1).bfloat16().requires_grad_()
+    nonlin.layer_norm(x, 1, torch.ones(1).bfloat16(), bias).sum().backward()
+    assert bias.grad == 4096

@@ -4,7 +4,9 @@ import json
 import os
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import modeling_utils
 
 import nonlin
@@ -59,3 +61,26 @@ def test_a_repository_without_safetensors_is_refused(tmp_path, monkeypatch):
             transformers.LlamaModel, "someone/model", config=config, local_files_only=True
         )
     assert os.environ == before
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_quantized_model_is_refused_where_it_could_fetch_kernels(loader, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.utils, "is_kernels_available", lambda: True)
+    save(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(ValueError, match="use_kernels=True"):
+        loader(tmp_path)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("named_by", ["config", "index"])
+def test_no_file_can_name_a_pickle(loader, named_by, tmp_path, monkeypatch):
+    name = "adapter_model.bin"
+    save(tmp_path, **{"transformers_weights": name} if named_by == "config" else {})
+    weights = load_file(tmp_path / "model.safetensors")
+    torch.save(weights, tmp_path / name)
+    (tmp_path / "model.safetensors").unlink()
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, name)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr(torch, "load", pytest.fail)
+    with pytest.raises(ValueError, match="only safetensors"):
+        loader(tmp_path)

@@ -56,6 +56,10 @@ class ActivationBase[**P]:
     def __call__[Array: (Tensor, np.ndarray)](
         self, input: Array, *args: Any, inplace: bool, **kwargs: Any
     ) -> Array: ...
+    @overload
+    def __call__[Array: (Tensor, np.ndarray)](  # `inplace` may follow the parameters by position.
+        self, input: Array, /, *args: float | Tensor | None
+    ) -> Array: ...
     def __call__(self, *args: Any, inplace: Any = False, **kwargs: Any) -> Any:
         return (self._calls_in_place if inplace else self._calls).call(args, kwargs)
 

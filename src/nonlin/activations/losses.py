@@ -62,18 +62,25 @@ def linear_cross_entropy(
         activation: A pointwise function of the logits, such as a soft cap: a name, a formula's
             text, or any function. It may use numbers, and tensors with a value for each class.
     """
+    if isinstance(input, torch.fx.Proxy):  # fx cannot trace the tests of shapes below.
+        named = {"linear_bias": linear_bias, "weight": weight, "reduction": reduction}
+        named |= {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        arguments = (input, linear_weight, target), {**named, "activation": activation}
+        return input.tracer.create_proxy("call_function", linear_cross_entropy, *arguments)
     if ignore_index is not None and target.is_floating_point():
         raise RuntimeError("ignore_index cannot be given when the target holds probabilities.")
     ignored = -100 if ignore_index is None else ignore_index
     targets = loss.Targets(target, weight, ignored, reduction, label_smoothing)
     operands = input, linear_weight, linear_bias
     function = get(activation) if isinstance(activation, str) else activation
-    classes = linear_weight.shape[:1].numel()
-    if not _is_large(target.numel() * classes, classes):
-        return _in_torch(*operands, function, targets)
     # Under torch.compile the kernels run inside a custom operator.
     as_operator = uses_operator(*operands)
     if not (as_operator or _are_plain(*operands)):
+        return _in_torch(*operands, function, targets)
+    # The operator takes any size, since a test of a symbolic size would add a guard.
+    classes = linear_weight.shape[:1].numel()
+    is_small = not (as_operator or _is_large(input.shape[:-1].numel() * classes, classes))
+    if is_small and function is None:
         return _in_torch(*operands, function, targets)
     product = _dtype_of_product(*operands)
     if product is None or (
@@ -83,7 +90,7 @@ def linear_cross_entropy(
 
     formula, logits_dtype = loss.IDENTITY, product
     parameters: Sequence[Tensor] = ()
-    if function is not None and not as_operator:
+    if function is not None and not as_operator:  # Also for a small input, to reject it alike.
         row = input.new_zeros((*[1] * (input.ndim - 1), len(linear_weight)), dtype=product)
         formula, parameters, _ = capture(function, row.expand(*input.shape[:-1], -1))
         with torch.no_grad():
@@ -94,7 +101,7 @@ def linear_cross_entropy(
         if parameters
         else targets.are_supported(input.shape[:-1], len(linear_weight), input.device)
     )
-    if dtype is None or not is_supported:
+    if is_small or dtype is None or not is_supported:
         return _in_torch(*operands, function, targets)
 
     operands = input.reshape(-1, input.shape[-1]), linear_weight, linear_bias

@@ -134,6 +134,10 @@ def _layer_norm_fallback(
     """The fallback. It accepts float32 weights with a 16-bit input, which torch's CUDA rejects."""
     if tuple(shape) == (1,) * len(shape):
         x = x - x  # One value is its own mean. torch's gradient of the weight would not cancel.
+        if isinstance(bias, Tensor) and bias.shape == tuple(shape):
+            # torch would sum the gradient of a 16-bit bias in 16 bits.
+            zeros = _layer_norm_fallback(x, shape, weight, None, eps)
+            return (zeros + bias).to(zeros.dtype)
     if isinstance(x, Tensor) and x.is_cuda and x.dtype in SIXTEEN_BIT:
         dtypes = [each.dtype for each in (weight, bias) if each is not None]
         if torch.float32 in dtypes and not torch.is_autocast_enabled("cuda"):

@@ -64,6 +64,10 @@ class BuiltIn[**P](Activation[P]):
         def __call__[Array: (Tensor, np.ndarray)](
             self, input: Array, *args: Any, inplace: bool, **kwargs: Unpack[Keywords]
         ) -> Array: ...
+        @overload
+        def __call__[Array: (Tensor, np.ndarray)](  # `inplace` may be positional.
+            self, input: Array, /, *args: float | Tensor | None
+        ) -> Array: ...
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -20,7 +20,11 @@ from nonlin.workloads.inputs import Inputs, Sizes, make_inputs
 from nonlin.workloads.preserving import preserved
 
 _IMAGE_SIZES = (32, *range(1, 32), *range(33, 65), 84, 96, 100, 128, 224, 256)
-_FIRST_LAYERS = (nn.Embedding, nn.Linear, nn.modules.conv._ConvNd)
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_FIRST_LAYERS = (nn.Embedding, nn.Linear, *_CONVOLUTIONS)
 
 
 def init_(model: nn.Module, inputs: object = None) -> nn.Module:
@@ -133,7 +137,7 @@ def _guesses(model: nn.Module) -> Iterator[Inputs]:
 def _sample_shapes(first: nn.Module | None) -> Iterator[tuple[int, ...]]:
     if isinstance(first, nn.Linear):
         yield (first.in_features,)
-    elif isinstance(first, nn.modules.conv._ConvNd):
+    elif isinstance(first, _CONVOLUTIONS):
         rank = len(first.kernel_size)
         for side in (each for each in _IMAGE_SIZES if each**rank <= 2**18):
             yield first.in_channels, *[side] * rank

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nonlin.health.sampling import subsample
 from nonlin.health.totals import Totals
+from nonlin.models.survey import BatchNorm
 from nonlin.ops.guard import version
 
 _SIDE, _MAX_MATRICES, _MANY_WRITES = 192, 6, 20
@@ -85,7 +86,7 @@ def new_norms_in_evaluation(model: nn.Module) -> list[str]:
     return [
         path
         for path, module in model.named_modules()
-        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if isinstance(module, BatchNorm)
         and not module.training
         and module.running_mean is not None
         and module.running_var is not None

@@ -10,7 +10,7 @@ from nonlin.formula import Formula
 from nonlin.formula.graph import REDUCTIONS, ZERO, Node, rebuild, substitute, walk
 from nonlin.formula.primitives import SELECTIONS
 from nonlin.kernels.expansions import EXPANSIONS, expand
-from nonlin.kernels.expansions.elements import Grade, Precision, fma
+from nonlin.kernels.expansions.elements import Accuracy, Precision, fma
 from nonlin.kernels.flushing import does_arithmetic, may_flush, with_exact_signs
 from nonlin.kernels.layout import Variant
 from nonlin.kernels.preparation import prepare
@@ -51,13 +51,15 @@ def lower(
 
 def _precision(outputs: tuple[Node, ...], variant: Variant, subnormals: bool) -> Precision:
     if any(node.op in REDUCTIONS for node in walk(outputs)):
-        return Precision(Grade.SINGLE, subnormals)
+        return Precision(Accuracy.SINGLE, subnormals)
     if _may_cancel(outputs):
-        return Precision(Grade.FINE, subnormals)
+        return Precision(Accuracy.FINE, subnormals)
     if any(output.dtype == torch.float32 for output in variant.outputs):
-        return Precision(Grade.SINGLE, subnormals)
+        return Precision(Accuracy.SINGLE, subnormals)
     crosses_zero = any(node.op.endswith("_plus_slope") for node in walk(outputs))
-    return Precision(Grade.SINGLE if crosses_zero else Grade.SHORT, subnormals, short_factors=True)
+    return Precision(
+        Accuracy.SINGLE if crosses_zero else Accuracy.SHORT, subnormals, short_factors=True
+    )
 
 
 def _one_sided(node: Node) -> Node:

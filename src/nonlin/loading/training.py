@@ -10,6 +10,7 @@ from torch import nn
 
 from nonlin.activations.signature import signature_of
 from nonlin.extras import require
+from nonlin.internals import onednn_supports
 from nonlin.loading.heads import head_of
 from nonlin.loading.sizing import typical_sizes
 from nonlin.loading.workload import Workload, build, loading
@@ -46,8 +47,7 @@ class Recipe:
         dtype = torch.bfloat16 if self.autocast else self.dtype
         if self.device != "cpu" or dtype.itemsize > 2:
             return False
-        query = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
-        return not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, query)())
+        return not onednn_supports(dtype)
 
 
 def load_for_training(source: str | None, recipe: Recipe) -> Workload:

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from nonlin import internals
+from nonlin.kernels.cpu import host
 from nonlin.models import entry, logits, snapshots, thresholds
 from nonlin.models.recording import Recorder
 from nonlin.models.report import AccelerationReport, ModuleEntry
@@ -30,8 +31,9 @@ def accelerate(
             lists the kernels that ran. Without them it lists those that are expected.
     """
     require_module(model, "accelerate")
+    without_kernels = AccelerationReport([], type(model).__name__, False, False, has_kernels=False)
     if not internals.KERNELS_ARE_ENABLED:
-        return AccelerationReport([], type(model).__name__, False, False)
+        return without_kernels
     findings = list(survey(model, dropout))
     with undone_on_error(model):
         for module in model.modules():
@@ -42,6 +44,8 @@ def accelerate(
                 if not nn.parameter.is_lazy(weight) and logits.is_head(weight.shape):
                     snapshots.make_shareable(weight)
         recorder = None if inputs is None else _record(model, Inputs.of(inputs))
+    if all(each.is_cpu for each in model.parameters()) and host() is None:
+        return without_kernels
     listed = findings if recorder is None else _as_recorded(findings, recorder)
     may_drop = any(each.category is Category.DROPOUT for each in (*findings, *listed))
     class_names = {path: type(module).__name__ for path, module in model.named_modules()}

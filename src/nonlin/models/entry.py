@@ -51,8 +51,8 @@ class Settings:
         self.small_input: tuple[torch.Size, int] | None = None
         # The input's feature dimension: the last, or 1 for convolutions.
         self.dim = -1
-        is_inherited = cls is not Module and cls._call_impl is Module._call_impl
-        if is_inherited and internals.KERNELS_ARE_ENABLED:
+        is_subclass = internals.KERNELS_ARE_ENABLED and cls is not Module
+        if is_subclass and cls._call_impl is Module._call_impl:
             cls._call_impl = _call_impl  # type: ignore[method-assign, assignment]
             patches.forget_compiled_graphs()  # No guard of theirs would notice the new method.
 

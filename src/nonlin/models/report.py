@@ -27,7 +27,12 @@ class AccelerationReport(Report):
     title = "nonlin accelerate"
 
     def __init__(
-        self, entries: Sequence[ModuleEntry], model: str, has_run: bool, may_drop: bool
+        self,
+        entries: Sequence[ModuleEntry],
+        model: str,
+        has_run: bool,
+        may_drop: bool,
+        has_kernels: bool = True,
     ) -> None:
         self.changed = [entry for entry in entries if entry.min_elements is not None]
         self.left = [entry for entry in entries if entry.min_elements is None]
@@ -36,6 +41,7 @@ class AccelerationReport(Report):
         self.has_run = has_run
         # Whether a seed may now give other dropout masks than it gave before.
         self.changes_random_stream = may_drop
+        self._has_kernels = has_kernels
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -46,6 +52,9 @@ class AccelerationReport(Report):
         }
 
     def tables(self) -> list[Table]:
+        if not self._has_kernels:
+            note = "NONLIN_KERNELS=0 is set, or a warning has named the cause."
+            return [_table(f"Kernels are off, so {self.model} runs as before", [], [note])]
         changed = _table(self._heading(), self.changed, self._notes())
         return [changed, _table("Left as it was", self.left)] if self.left else [changed]
 

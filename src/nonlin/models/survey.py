@@ -48,6 +48,8 @@ class Finding:
 # A finding without its path.
 type _Fields = tuple[str | None, str, Category | None]
 
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+
 
 def survey(model: nn.Module, dropout: bool) -> Iterator[Finding]:
     inside: set[nn.Module] = set()
@@ -60,10 +62,10 @@ def survey(model: nn.Module, dropout: bool) -> Iterator[Finding]:
 
 
 def _from_source(module: nn.Module, dropout: bool) -> Iterator[_Fields]:
-    if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
+    if isinstance(module, BatchNorm | nn.GroupNorm):
         reason = "in training it is fused with its activation, whose output is recomputed"
         yield "norm", reason, Category.CHANNEL_NORM
-    if isinstance(module, nn.modules.instancenorm._InstanceNorm):
+    if isinstance(module, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d):
         yield None, "InstanceNorm has no kernel", None
     if isinstance(module, torch.jit.ScriptModule):
         yield None, "calls inside TorchScript cannot be intercepted", None
@@ -75,7 +77,7 @@ def _from_source(module: nn.Module, dropout: bool) -> Iterator[_Fields]:
     names = names_in_forward(cls)
     for name in _FUNCTIONS_WITH_KERNELS:
         if name in attributes or name in names:
-            yield name, "it is called as a function", Category.FORMULA
+            yield name, "its forward calls this function", Category.FORMULA
     if may_drop(module):
         reason = REASON if dropout else "left alone, because dropout=False"
         yield "dropout", reason, Category.DROPOUT if dropout else None

@@ -24,8 +24,9 @@ from nonlin.models.swap_saving import (
 )
 from nonlin.workloads.hub import (
     SAFE_DEFAULTS,
+    check_fetches_no_kernel,
     config_tree,
-    load_unconverted,
+    load_safely,
     saved_class,
     without_hub_kernels,
 )
@@ -58,10 +59,12 @@ def from_pretrained(
     supplied: list[Any] = [custom] if isinstance(custom, nn.Module | Activation) else list(custom)
     kwargs = SAFE_DEFAULTS | kwargs
     config, options = _read_config(model_class, source, kwargs)
+    if not kwargs["use_kernels"]:
+        check_fetches_no_kernel(config)
     for name in without_hub_kernels(config):
         setattr(config, f"_{name}", kwargs.setdefault(name, None))
     if not any(is_locked(each) for each in config_tree(config)):
-        return load_unconverted(model_class, source, **kwargs)
+        return load_safely(model_class, source, **kwargs)
     for each in config_tree(config):
         unlock(each)
     # An auto class: find the model class and config that it picks.
@@ -117,7 +120,7 @@ def _load(
     members = {"__new__": build, "__module__": model_class.__module__}
     builder: Any = type(model_class.__name__, (model_class,), members)
     options = options | {"config": config, "output_loading_info": True}
-    model, info = load_unconverted(builder, source, **options)
+    model, info = load_safely(builder, source, **options)
     for module, name, value in unsaved:  # transformers has left them uninitialised.
         setattr(module, name, value.to(getattr(module, name).device))
     inside = tuple(f"{place.path}." for place in places if isinstance(place.new, nn.Module))
@@ -139,8 +142,9 @@ def _require_same_layers(model: nn.Module) -> None:
 
 def _non_persistent_buffers(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
     for each in module.modules():
+        persistent = each.state_dict()
         for name, value in each.named_buffers(recurse=False):
-            if name in each._non_persistent_buffers_set:
+            if name not in persistent:
                 yield each, name, value
 
 

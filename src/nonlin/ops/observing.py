@@ -6,9 +6,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
-from torch.autograd import Variable
 from torch.compiler import is_compiling
 
+from nonlin import internals
 from nonlin.formula import Formula
 
 # Takes the formula, its values, `inplace`, and a function that computes the result.
@@ -55,4 +55,4 @@ def call_observer(
 
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a hook, queue a callback for the end of this backward pass, as DDP does."""
-    Variable._execution_engine.queue_callback(callback)
+    internals.queue_callback(callback)

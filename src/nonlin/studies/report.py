@@ -20,7 +20,7 @@ from nonlin.studies.task import Task
 
 
 @dataclass(frozen=True)
-class ActivationResult:
+class Entry:
     """One activation at its tuned learning rate, in the task's own metric."""
 
     name: str
@@ -101,14 +101,14 @@ class Comparison(Report):
         lead = sweep.test[sweep.best] - self._sign * np.array(task.guess)
         return interval(lead, ALPHA / tried).low > 0
 
-    def _entry(self, sweep: RateSweep, parameters: int | None) -> ActivationResult:
+    def _entry(self, sweep: RateSweep, parameters: int | None) -> Entry:
         best, sign = sweep.best, self._sign
         stable = [run for run in sweep.results[best] if not run.diverged]
         scores = sweep.test[best] * (math.nan if sweep.failed else sign)
         gaps = [sign * (r.train - statistics.fmean(r.test)) for r in stable if r.train is not None]
         steps = zip(*(run.curve for run in stable), strict=False)
         validation = np.where(sweep.diverged.all(1), np.nan, sweep.validation.mean(1))
-        return ActivationResult(
+        return Entry(
             sweep.name,
             self.lrs[best],
             *interval(scores, ALPHA).clipped(*self._range),

@@ -100,7 +100,7 @@ class Trial(Report):
         if not self.setting["kernels_checked"]:
             notes.append(
                 "No kernel ran in evaluation mode, so this check proves nothing. "
-                "If the input was too small, raise --batch or --tokens."
+                "If kernels are on but the input was too small, raise --batch or --tokens."
             )
         return Table("Checked against the original", columns, rows, notes)
 

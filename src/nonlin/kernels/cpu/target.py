@@ -34,12 +34,9 @@ def host() -> Target | None:
 
     Vectors are no wider than torch's, so ATEN_CPU_CAPABILITY=avx2 applies to nonlin too.
     """
-    import llvmlite.binding as llvm
-
     try:
-        llvm.check_jit_execution()
-        parallel_for_address()
-    except (OSError, AttributeError) as error:
+        return _detect()
+    except (OSError, ImportError, AttributeError) as error:
         warnings.warn(
             "nonlin uses torch's own operations on the CPU, because it cannot load a kernel: "
             f"{error} Set NONLIN_KERNELS=0 to choose that and silence this warning.",
@@ -47,12 +44,19 @@ def host() -> Target | None:
             stacklevel=2,
         )
         return None
+
+
+def _detect() -> Target:
+    import llvmlite.binding as llvm
+
+    llvm.check_jit_execution()
+    parallel_for_address()
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith(("aarch64", "arm64")):
         return Target(triple, cpu, "+neon", 4)
     features = llvm.get_host_cpu_features()
     if not triple.startswith("x86_64") or not all(map(features.get, ("avx2", "fma", "f16c"))):
-        return None
+        raise OSError("Kernels need a 64-bit ARM processor, or x86 with AVX2, FMA and F16C.")
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         return Target(triple, cpu, features.flatten() + ",-prefer-256-bit", 16)
     return Target(triple, cpu, features.flatten() + ",-avx512f", 8)

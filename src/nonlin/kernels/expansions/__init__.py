@@ -71,7 +71,7 @@ def expand(
 
 
 def _self_gated(node: Node) -> Node:
-    """v · gate(c · v) needs no guard against ∞ · 0, since the gate holds v short of that anyway."""
+    """v · gate(c · v) needs no guard against ∞ · 0, since the gate clamps v anyway."""
     match node:
         case Node("where", (Node("eq", (gate, zero)), chosen, Node("mul", (v, scaled)))):
             factor, rest = split_factor(scaled)

@@ -17,30 +17,30 @@ MANTISSA_BITS = 23
 ROUNDER = 1.5 * 2**MANTISSA_BITS
 
 
-class Grade(IntEnum):
-    SHORT = 0  # To 2^-13, for a 16-bit result.
-    SINGLE = 1  # To an ulp or two of float32.
-    FINE = 2  # To its rounding, for the terms of a sum that may cancel.
+class Accuracy(IntEnum):
+    SHORT = 0  # A relative error of 2^-13, for a 16-bit result.
+    SINGLE = 1  # One or two ulp of float32.
+    FINE = 2  # Only rounding errors, for the terms of a sum that may cancel.
 
 
 @dataclass(frozen=True)
 class Precision:
-    """How much an expansion has to get right."""
+    """The accuracy that an expansion needs, and what the back end offers."""
 
-    grade: Grade = Grade.SINGLE
+    accuracy: Accuracy = Accuracy.SINGLE
     # Whether tails that are too small for a normal number still matter.
     subnormals: bool = False
-    # Whether the result has 16 bits, so that a factor outside all that cancels may be SHORT.
+    # Whether the result has 16 bits, so that a factor of the whole result may be SHORT.
     short_factors: bool = False
     # Whether the back end has a quick `rough_div`, which is within 2 ulp and flushes subnormals.
     has_rough_div: bool = False
 
     @property
     def short(self) -> bool:
-        return self.grade == Grade.SHORT
+        return self.accuracy == Accuracy.SHORT
 
     def _terms(self, name: str, scale: float) -> list[float]:
-        terms = COEFFICIENTS[name][: self.grade + 1][-1]
+        terms = COEFFICIENTS[name][: self.accuracy + 1][-1]
         return [term * scale**power for power, term in enumerate(terms)]
 
     def polynomial(self, name: str, x: Node, scale: float = 1, factor: float = 1) -> Node:
@@ -85,7 +85,7 @@ def single(number: float) -> float:
 
 
 def split(number: float) -> tuple[float, float]:
-    """The nearest float32, and what it lacks."""
+    """The nearest float32, and the remainder."""
     return single(number), number - single(number)
 
 
@@ -121,7 +121,7 @@ def at_most(u: Node, high: Operand) -> Node:
 
 
 def finite(u: Node) -> Node:
-    """Held short of infinity, so that a factor which has decayed to 0 gives 0."""
+    """u clamped to the finite range, so that its product with 0 is 0 and not NaN."""
     return at_most(at_least(u, -LARGEST), LARGEST)
 
 

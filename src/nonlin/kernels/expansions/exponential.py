@@ -46,8 +46,8 @@ def scaled(mantissa: Node, field: Node, wide: bool) -> Node:
     return mantissa * power_of_two(half) * power_of_two(integer("isub", field, half))
 
 
-def _held(u: Node, low: float | None = None, high: float | None = None) -> Node:
-    """u within these bounds. A constant factor stays outside, where it can still be folded."""
+def _clamped(u: Node, low: float | None = None, high: float | None = None) -> Node:
+    """u clamped to these bounds. A constant factor is applied last, so that it can be folded."""
     factor, v = peel_factor(u)
     raise_to, lower_to = (at_least, at_most) if factor > 0 else (at_most, at_least)
     v = v if low is None else raise_to(v, low / factor)
@@ -55,28 +55,28 @@ def _held(u: Node, low: float | None = None, high: float | None = None) -> Node:
 
 
 def _exp(precision: Precision, u: Node, wide: bool, shift: int = 0, times: float = 1) -> Node:
-    """exp(u) · 2^shift · times, for a u that is held where the exponent field has room."""
+    """exp(u) · 2^shift · times, for a u that is clamped so that the exponent cannot overflow."""
     factor, v = peel_factor(u)
     n, field = nearest_power(v, factor, (WIDE_BIAS if wide else BIAS) + shift)
     rest = precision.subtract_multiple(v, n, LN2 / factor)
     return scaled(precision.polynomial("exp", rest, factor, times), field, wide)
 
 
-def _until_vanished(precision: Precision, u: Node) -> Node:
-    """u, held where its exp has just become zero."""
-    return _held(u, low=-105 if precision.subnormals else -88)
+def _clamped_at_underflow(precision: Precision, u: Node) -> Node:
+    """u, clamped to the point at which exp(u) underflows to 0."""
+    return _clamped(u, low=-105 if precision.subnormals else -88)
 
 
 def decay(precision: Precision, u: Node) -> Node:
     """exp of a u that is not positive."""
-    return _exp(precision, _until_vanished(precision, u), precision.subnormals)
+    return _exp(precision, _clamped_at_underflow(precision, u), precision.subnormals)
 
 
 def exp(precision: Precision, u: Node) -> Node:
     if precision.subnormals:
-        return _exp(precision, _held(u, -105, 89), wide=True)
+        return _exp(precision, _clamped(u, -105, 89), wide=True)
     # The power is halved, because 2^128 overflows where the result does not.
-    return _exp(precision, _held(u, -87.3, 89), wide=False, shift=-1, times=2)
+    return _exp(precision, _clamped(u, -87.3, 89), wide=False, shift=-1, times=2)
 
 
 def _expm1_parts(precision: Precision, u: Node, bias: int) -> tuple[Node, Node]:
@@ -100,36 +100,37 @@ def expm1(precision: Precision, u: Node) -> Node:
     return half + half
 
 
-# At these arguments exp(-u) has just become infinite and zero, and so σ(u) has become 0 and 1.
-_SHUT, _OPEN = -88.7, 88
+# At these bounds exp(-u) overflows and underflows, so σ(u) is exactly 0 and 1.
+_LOWEST, _HIGHEST = -88.7, 88
 
 
-def _odds_against(precision: Precision, u: Node) -> Node:
-    return _exp(precision, -_held(u, _SHUT, _OPEN), wide=False)
+def _exp_of_negated(precision: Precision, u: Node) -> Node:
+    return _exp(precision, -_clamped(u, _LOWEST, _HIGHEST), wide=False)
 
 
 def sigmoid(precision: Precision, u: Node) -> Node:
-    return precision.reciprocal(1 + _odds_against(precision, u))
+    return precision.reciprocal(1 + _exp_of_negated(precision, u))
 
 
 def times_sigmoid(precision: Precision, u: Node) -> Node:
     """v · σ(u), for u = c · v."""
-    return peel_factor(_held(u, low=_SHUT))[1] * sigmoid(precision, u)
+    return peel_factor(_clamped(u, low=_LOWEST))[1] * sigmoid(precision, u)
 
 
 def bell(precision: Precision, u: Node) -> Node:
+    """σ(u) · σ(-u), the derivative of σ."""
     rising = sigmoid(precision, u)
-    return at_most(_odds_against(precision, u), LARGEST) * rising * rising
+    return at_most(_exp_of_negated(precision, u), LARGEST) * rising * rising
 
 
 def sigmoid_plus_slope(precision: Precision, u: Node, k: Node) -> Node:
     """σ(u) + k · bell(u), as σ · (σ + (1 + k) σ(-u)): the terms that cancel share σ's error."""
     rising = sigmoid(precision, u)
-    falling = at_most(_odds_against(precision, u), LARGEST) * rising
+    falling = at_most(_exp_of_negated(precision, u), LARGEST) * rising
     if (multiple := multiple_of(k, u)) is None:
         return rising * fma(finite(1 + k), falling, rising)
-    _, held = peel_factor(_held(u, _SHUT, _OPEN))
-    return rising * fma(fma(multiple, held, 1), falling, rising)
+    _, clamped = peel_factor(_clamped(u, _LOWEST, _HIGHEST))
+    return rising * fma(fma(multiple, clamped, 1), falling, rising)
 
 
 def tanh(precision: Precision, u: Node) -> Node:
@@ -138,7 +139,7 @@ def tanh(precision: Precision, u: Node) -> Node:
 
 
 def _half_exp(precision: Precision, u: Node) -> Node:
-    return _exp(precision, _held(abs(u), high=90), wide=True, shift=-1)
+    return _exp(precision, _clamped(abs(u), high=90), wide=True, shift=-1)
 
 
 def cosh(precision: Precision, u: Node) -> Node:
@@ -157,14 +158,14 @@ def log1pexp(precision: Precision, u: Node) -> Node:
     return fma(small, precision.polynomial("log1p", small), at_least(u, 0))
 
 
-# The square of exp(u) still fits in float32, and the slope of mish's gate no longer matters.
+# Here exp(u)² still fits in float32, and the derivative of tanh(softplus(u)) is negligible.
 _MISH_LIMIT = 43
 
 
 def _mish_parts(precision: Precision, u: Node) -> tuple[Node, Node]:
     """e = exp(u) and m = e (e + 2), with which tanh(softplus(u)) = m / (m + 2)."""
-    held = _held(_until_vanished(precision, u), high=_MISH_LIMIT)
-    growth = _exp(precision, held, precision.subnormals)
+    clamped = _clamped(_clamped_at_underflow(precision, u), high=_MISH_LIMIT)
+    growth = _exp(precision, clamped, precision.subnormals)
     return growth, growth * (growth + 2)
 
 
@@ -175,7 +176,7 @@ def mish_gate(precision: Precision, u: Node) -> Node:
 
 def times_mish_gate(precision: Precision, u: Node) -> Node:
     """v · mish_gate(u), for u = c · v."""
-    return peel_factor(_until_vanished(precision, u))[1] * mish_gate(precision, u)
+    return peel_factor(_clamped_at_underflow(precision, u))[1] * mish_gate(precision, u)
 
 
 def mish_slope(precision: Precision, u: Node) -> Node:

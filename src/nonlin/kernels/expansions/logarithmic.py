@@ -54,10 +54,10 @@ def log1p(precision: Precision, u: Node) -> Node:
 
 
 def asinh(precision: Precision, u: Node) -> Node:
-    size = abs(u)
-    is_large = size > 2.0**30
-    excess = size * size / (1 + Node("sqrt", fma(size, size, 1)))
-    logarithm = log1p(precision, where(is_large, size, size + excess))
+    magnitude = abs(u)
+    is_large = magnitude > 2.0**30
+    excess = magnitude * magnitude / (1 + Node("sqrt", fma(magnitude, magnitude, 1)))
+    logarithm = log1p(precision, where(is_large, magnitude, magnitude + excess))
     return with_sign_of(logarithm + where(is_large, LN2, 0), u)
 
 
@@ -70,12 +70,12 @@ def power(precision: Precision, base: Node, exponent: Node) -> Node:
         return 1 / Node("sqrt", base)
     if base.number is not None and 0 < base.value < math.inf and base.value != 1:
         return exp(precision, math.log(base.value) * exponent)
-    size = _power_of_size(precision, abs(base), at_most(at_least(exponent, -1e30), 1e30))
+    magnitude = _power_of_magnitude(precision, abs(base), at_most(at_least(exponent, -1e30), 1e30))
     # The special cases are those of C's pow.
     is_whole = Node("floor", exponent).equals(exponent)
     is_odd = is_whole & ~Node("floor", 0.5 * exponent).equals(0.5 * exponent)
     is_real = is_whole | ~(base < 0) | base.equals(-math.inf)
-    signed = where(is_odd, with_sign_of(size, base), where(is_real, size, math.nan))
+    signed = where(is_odd, with_sign_of(magnitude, base), where(is_real, magnitude, math.nan))
     return where(exponent.equals(0) | base.equals(1), 1, signed)
 
 
@@ -85,9 +85,12 @@ def _repeated_product(base: Node, count: int) -> Node:
     return _repeated_product(base, count // 2) * _repeated_product(base, count - count // 2)
 
 
-def _power_of_size(precision: Precision, size: Node, y: Node) -> Node:
-    """2^(y k + y log2 m). The large part, y k, loses nothing before n is taken from it."""
-    k, log_m = _log_parts(Precision(), size, maybe_subnormal=True)
+def _power_of_magnitude(precision: Precision, magnitude: Node, y: Node) -> Node:
+    """2^(y k + y log2 m), for magnitude = 2^k · m.
+
+    The nearest integer n is subtracted from the large term y k in an fma, to keep its low bits.
+    """
+    k, log_m = _log_parts(Precision(), magnitude, maybe_subnormal=True)
     log2_m = log_m * (1 / LN2)
     shifted = at_most(at_least(y * (k + log2_m), -152), 129) + (ROUNDER + WIDE_BIAS)
     n = shifted - (ROUNDER + WIDE_BIAS)

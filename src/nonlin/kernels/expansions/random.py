@@ -12,7 +12,7 @@ _GOLDEN_RATIO = 0x9E37_79B1
 _FIRST, _SECOND = 0x21F0_AAAD, 0x735A_2D97
 
 
-def _stir(word: Node, shift: int, multiplier: int) -> Node:
+def _mix(word: Node, shift: int, multiplier: int) -> Node:
     return integer("imul", integer("ixor", word, integer("shr", word, shift)), multiplier)
 
 
@@ -21,11 +21,9 @@ def noise(first_seed: Node, second_seed: Node, *offsets: Node) -> Node:
 
     For a part of a tensor, the bits of the `offsets` are integers whose sum is the flat index.
     """
-    offset, key = (
-        _stir(_stir(bits(s), 16, _FIRST), 15, _SECOND) for s in (first_seed, second_seed)
-    )
+    offset, key = (_mix(_mix(bits(s), 16, _FIRST), 15, _SECOND) for s in (first_seed, second_seed))
     for each in map(bits, offsets) if offsets else [Node("position")]:
         offset = integer("iadd", each, offset)
     word = integer("imul", offset, _GOLDEN_RATIO)
-    word = _stir(integer("ixor", _stir(word, 16, _FIRST), key), 15, _SECOND)
+    word = _mix(integer("ixor", _mix(word, 16, _FIRST), key), 15, _SECOND)
     return Node("to_real", integer("shr", word, 8)) * 2.0**-24

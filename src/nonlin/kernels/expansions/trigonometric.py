@@ -18,7 +18,7 @@ from nonlin.kernels.expansions.elements import (
 # Up to here three float32 terms of π keep the remainder accurate beside every zero.
 _LARGEST_REDUCED = 2.0**17
 _PI_HIGH, _PI_LOW = split(math.pi)
-# The sine of math.pi is what that double lacks of π.
+# sin(math.pi) is π - math.pi, the rounding error of that double.
 _PI_TERMS = (_PI_HIGH, single(_PI_LOW), _PI_LOW - single(_PI_LOW) + math.sin(math.pi))
 
 
@@ -48,7 +48,7 @@ def cos(precision: Precision, u: Node) -> Node:
 
 
 def atan(precision: Precision, u: Node) -> Node:
-    size = abs(u)
-    z = where(size > 1, 1 / size, size)
+    magnitude = abs(u)
+    z = where(magnitude > 1, 1 / magnitude, magnitude)
     angle = precision.times_polynomial(z, "atan", z * z)
-    return with_sign_of(where(size > 1, math.pi / 2 - angle, angle), u)
+    return with_sign_of(where(magnitude > 1, math.pi / 2 - angle, angle), u)

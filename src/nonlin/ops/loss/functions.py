@@ -23,8 +23,7 @@ IDENTITY = Formula([X], [X])
 
 def from_logits(logits: Tensor, targets: Targets) -> Tensor:
     """The float32 loss of a matrix of logits. Saves the logits, and no probabilities."""
-    loss = _record_logits(targets.copied().flat(), logits)
-    return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
+    return _shaped(_record_logits(targets.copied().flat(), logits), targets)
 
 
 def from_projection(
@@ -41,8 +40,12 @@ def from_projection(
     is_number = [type(each) is float for each in parameters]
     grads_in_forward = torch.is_grad_enabled() and allows_grads_in_forward(targets, dtype)
     head = Head(formula, is_number, numbers, targets.copied().flat(), dtype, grads_in_forward)
-    loss = _record_projection(head, input, weight, bias, *tensors)
-    return loss.view(targets.labels.shape) if targets.reduction == "none" else loss
+    return _shaped(_record_projection(head, input, weight, bias, *tensors), targets)
+
+
+def _shaped(loss: Tensor, targets: Targets) -> Tensor:
+    """Unreduced losses are copied, since a view could not be modified or detached in place."""
+    return loss.view(targets.labels.shape).clone() if targets.reduction == "none" else loss
 
 
 def allows_grads_in_forward(targets: Targets, dtype: torch.dtype) -> bool:

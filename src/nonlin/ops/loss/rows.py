@@ -23,7 +23,8 @@ def _variables(*names: str) -> list[Node]:
 
 # One value for each class.
 _CLASS, _CLASS_WEIGHT = _COLUMNS = _variables("class", "class weight")
-# One value for each token, and three for the whole batch.
+# A token's label and weight. Then the parts of the target probability that go to the label and,
+# with label smoothing, to each class, and the sum of the class weights.
 _LABEL, _WEIGHT, _LABEL_SHARE, _CLASS_SHARE, _TOTAL_WEIGHT = _TARGETS = _variables(
     "label", "weight", "label share", "class share", "total weight"
 )
@@ -39,8 +40,8 @@ _SMOOTHING_WEIGHT = where(_LABEL < 0, 0, _CLASS_SHARE)
 class Rows:
     """Cross-entropy of formula(logits, *parameters). `table` comes from `Targets.table`.
 
-    The arithmetic for each token is in the kernels too. As torch operations, it would take as long
-    as half a million logits.
+    The arithmetic on each token's statistics is in kernels too, because dozens of small torch
+    operations would cost more than the main kernel does on a small batch.
     """
 
     def __init__(
@@ -83,10 +84,15 @@ class Rows:
 
 
 def _statistics(formula: Formula, smooths: bool) -> Formula:
-    """The row statistics. They are declared as gradients of the label, so each is summed by row."""
+    """Each row's maximum, sum of exponentials, logit of the label, and weighted sum of logits.
+
+    A kernel sums the gradient of a broadcast operand to that operand's shape. So declaring these
+    outputs as gradients of the label, which has one value for each row, sums them by row.
+    """
     if (key := ("loss statistics", smooths)) not in formula.cache:
         peak = row_max(formula.body)
         # The row's maximum is subtracted, so that a large common offset costs no precision.
+        # `decay` is exp for arguments that are not positive.
         shifted = formula.body - peak
         terms = [where(_CLASS.equals(0), peak, 0), Node("decay", shifted)]
         terms += [where(_IS_LABEL, shifted, 0), *[shifted * _CLASS_WEIGHT] * smooths]
@@ -100,11 +106,10 @@ def _loss(smooths: bool) -> Formula:
     """A token's loss, from the sums of `_statistics`."""
     total, picked, weighted = sums = _variables("total", "picked", "weighted")
     logarithm = Node("log", total)
-    loss, is_ignored = _LABEL_WEIGHT * (logarithm - picked), _WEIGHT.equals(0)
+    loss = _LABEL_WEIGHT * (logarithm - picked)
     if smooths:
         loss += _CLASS_SHARE * (logarithm * _TOTAL_WEIGHT - weighted)
-        is_ignored = _LABEL < 0
-    return Formula([*_TARGETS, *sums[: 2 + smooths]], [where(is_ignored, 0, loss), 1 / total])
+    return Formula([*_TARGETS, *sums[: 2 + smooths]], [where(_LABEL < 0, 0, loss), 1 / total])
 
 
 def _gradient(formula: Formula, smooths: bool, needed: tuple[bool, ...]) -> Formula:

@@ -29,7 +29,8 @@ class Targets(NamedTuple):
         if (labels.dtype, labels.shape, labels.device) != (torch.int64, rows, device):
             return False
         if weight is not None and not (
-            (uses_kernel(weight) or uses_operator(weight))
+            isinstance(weight, Tensor)
+            and (uses_kernel(weight) or uses_operator(weight))
             and (weight.shape, weight.device, weight.requires_grad) == ((classes,), device, False)
         ):
             return False
@@ -37,6 +38,7 @@ class Targets(NamedTuple):
             labels.numel() > 0
             and 2 <= classes <= _MAX_CLASSES
             and type(ignore_index) is int
+            and -(2**63) <= ignore_index < 2**63
             and reduction in ("mean", "sum", "none")
             and isinstance(smoothing, int | float)
             and 0 <= smoothing <= 1
