@@ -83,8 +83,8 @@ def _draw_steps(cells: Sequence[Cell], figure: Any) -> None:
                 legend[label] = axes.barh(
                     place, cell.ratios("eager")[name], bar_height, color=colour
                 )
-                axes.bar_label(legend[label], fmt=" {:.2f}")
-        axes.axvline(1, color="black", linewidth=1)
+                axes.bar_label(legend[label], fmt="{:.2f}", padding=3)
+        axes.axvline(1, color="0.8", linewidth=1, zorder=0)
         axes.set_yticks(range(len(rows)), [_text(cell, ["model"]) for cell in rows])
         axes.set(title=panels[measure], ylim=(len(rows) - 0.5, -0.5))
         axes.margins(x=0.13)
