@@ -5,7 +5,7 @@ from nonlin.bench.loss import LOSS, Head, loss_cases
 from nonlin.bench.result import SuiteResult
 from nonlin.bench.suite import Cell
 
-SMALL = Head(tokens=512, width=8, classes=1024)
+SMALL = Head(tokens=2048, width=8, classes=1024)
 
 
 def test_the_contenders_give_the_same_gradients():
@@ -17,5 +17,6 @@ def test_the_contenders_give_the_same_gradients():
 def test_the_report_prints_with_the_memory_of_one_chunk():
     cases = loss_cases(Options(compile=False, seconds=0), SMALL)
     result = SuiteResult.judge(LOSS, [Cell(each.labels, each.measure()) for each in cases])
-    assert 2**19 <= result.verdicts[0].measured < 2**20
+    chunk_bytes = SMALL.tokens // 8 * SMALL.classes * 4
+    assert chunk_bytes <= result.verdicts[0].measured < 2 * chunk_bytes
     assert "64.0 MiB" in str(BenchReport({}, [result]))

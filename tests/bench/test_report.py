@@ -125,6 +125,6 @@ def test_a_result_survives_json():
 
 
 def test_a_verdict_on_other_cases_than_the_standard_ones_says_so():
-    *_, verdict, note = lines(result("headline", {"nonlin": 1, "eager": 2}, standard=False))
-    assert verdict.endswith("met*")
+    *table, note = lines(result("headline", {"nonlin": 1, "eager": 2}, standard=False))
+    assert any(line.endswith(" met*") for line in table)
     assert note.startswith("* On the chosen cases")
