@@ -17,7 +17,7 @@ def test_the_useful_work_is_that_of_eagers_products_in_both_passes():
 
 def test_each_target_of_the_blocks_gets_its_figure():
     cases = feed_forward.block_cases(
-        [feed_forward.Size(1024, 16)], Options(compile=False, seconds=0)
+        [feed_forward.Size(1024, 16), feed_forward.Size(8, 16)], Options(compile=False, seconds=0)
     )
     cells = [Cell(case.labels, case.measure()) for case in cases]
     assert all(target.figure(cells) > 0 for target in SUITES["feed-forward"].targets)

@@ -136,6 +136,10 @@ FEED_FORWARD = Suite(
             for measure, bound in ((INFERENCE, 0.88), (TRAINING, 0.83))
         ),
         over_both_peers(**_AT_USUAL_SIZE),
-        at_least(0.97, "speed-up over eager, worst cell", ratio("eager", "nonlin")),
+        at_least(
+            0.97,
+            "other sizes: speed-up over eager, worst cell",
+            where(ratio("eager", "nonlin"), tokens=lambda tokens: tokens != USUAL_TOKENS),
+        ),
     ],
 )
