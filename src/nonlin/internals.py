@@ -120,6 +120,7 @@ top_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_ho
 pop_saved_tensor_hooks = _find("torch:_C._autograd._pop_saved_tensors_default_hooks")
 push_saved_tensor_hooks = _find("torch:_C._autograd._push_saved_tensors_default_hooks")
 allows_saved_tensor_hooks = _find("torch:_C._autograd._saved_tensors_hooks_is_enabled")
+# From inside a hook, queues a callback for the end of this backward pass, as DDP does.
 queue_callback = _find("torch.autograd:Variable._execution_engine.queue_callback")
 # Whether the running backward pass has `retain_graph`.
 keeps_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph")

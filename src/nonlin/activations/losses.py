@@ -12,6 +12,7 @@ from nonlin.activations.registry import get
 from nonlin.formula import capture
 from nonlin.ops import loss, uses_kernel
 from nonlin.ops.guard import is_plain_weight, uses_operator
+from nonlin.ops.linear.block import shapes_match
 
 # With fewer logits, or shorter rows of them, torch's functions are faster and need little memory.
 _FEWEST_LOGITS, _FEWEST_CLASSES = 2**19, 32
@@ -145,9 +146,9 @@ def _are_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _dtype_of_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """The dtype of `F.linear`, or None for an empty input and for arguments that it rejects."""
-    if input.ndim < 1 or weight.shape[1:] != input.shape[-1:] or weight.device != input.device:
+    if input.ndim < 1 or not input.numel() or weight.device != input.device:
         return None
-    if not input.numel() or (bias is not None and bias.shape != weight.shape[:1]):
+    if not shapes_match(input.shape, weight, bias):
         return None
     if torch.is_autocast_enabled(input.device.type):
         return torch.get_autocast_dtype(input.device.type)

@@ -16,9 +16,8 @@ from nonlin.health.record import Record
 from nonlin.health.report import NOT_ENOUGH_DATA, Diagnosis
 from nonlin.health.walker import Hook
 from nonlin.health.watcher import Watcher, has_nan_or_inf
-from nonlin.internals import transforms_are_active
+from nonlin.internals import queue_callback, transforms_are_active
 from nonlin.models.acceleration import require_module
-from nonlin.ops.observing import after_backward
 from nonlin.workloads.runner import float_tensors, loss_of
 
 # Gets a name, a value and the step, as TensorBoard's `add_scalar` does.
@@ -180,7 +179,7 @@ class Monitor:
     def _on_backward(self, gradient: Tensor) -> None:
         if self._check is not None and not (self._is_queued or self._is_due):
             self._is_queued = True
-            after_backward(self._after_backward)
+            queue_callback(self._after_backward)
 
     def _after_backward(self) -> None:
         self._watcher.gradients.finish()

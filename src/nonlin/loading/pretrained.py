@@ -10,7 +10,7 @@ from torch import nn
 from nonlin.extras import require
 from nonlin.loading.heads import HEADS, head_of
 from nonlin.models import from_pretrained
-from nonlin.workloads.hub import SAFE_DEFAULTS, quiet_transformers, saved_class, without_hub_kernels
+from nonlin.workloads.hub import quiet_transformers, saved_class
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -57,7 +57,6 @@ def _load_weights(
             config=config,
             dtype=dtype,
             output_loading_info=True,
-            **SAFE_DEFAULTS | without_hub_kernels(config),
         )
     return model, sorted(info["missing_keys"])
 

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from nonlin import internals
 from nonlin.formula import Formula
 
 # Takes the formula, its values, `inplace`, and a function that computes the result.
@@ -51,8 +50,3 @@ def call_observer(
     latest = _current.get()[-1]
     with unobserved_by(latest):
         return latest(formula, values, inplace, run)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a hook, queue a callback for the end of this backward pass, as DDP does."""
-    internals.queue_callback(callback)
